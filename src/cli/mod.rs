@@ -1,0 +1,32 @@
+//! The command line. Each command has a module with its `Args` and a `main`.
+
+mod logging;
+mod validate;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs hostile code in fresh sandboxes and returns signed evidence.
+#[derive(Parser)]
+#[command(name = "sandbox-supervisor", version, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check a configuration and a manifest without serving
+    Validate(validate::Args),
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Validate(args) => validate::main(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("sandbox-supervisor: {error:#}");
+        ExitCode::FAILURE
+    })
+}

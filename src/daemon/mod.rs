@@ -1,0 +1,1 @@
+//! The supervisor: its server, registry and pool.

@@ -1,0 +1,1 @@
+//! What the supervisor takes from the host, and proves about it.

@@ -1,0 +1,123 @@
+//! What the supervisor's, the worker's and the gateway's servers share.
+
+#![forbid(unsafe_code)]
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::Watcher;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::wire::{ApiError, ErrorBody, ErrorCode, Invalid, NDJSON, RunKey, body_too_large};
+
+/// Bounds a request's head, and what one connection buffers of a transfer.
+const BUFFER_MAX_BYTES: usize = 128 << 10;
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        ErrorBody::from(self).into_response()
+    }
+}
+
+impl IntoResponse for ErrorBody {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.error.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut response = (status, axum::Json(&self)).into_response();
+        if matches!(self.error.code, ErrorCode::AtCapacity | ErrorCode::OrgLimit) {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}
+
+/// Serves one connection until it ends, or until `watcher` sees a shutdown and the answer in progress is sent.
+/// A request's head must arrive within `head_timeout`, which also ends an idle connection.
+pub async fn serve_connection<S>(stream: S, router: Router, head_timeout: Duration, watcher: Watcher)
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(head_timeout)
+        .max_buf_size(BUFFER_MAX_BYTES)
+        .half_close(true)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    if let Err(error) = watcher.watch(connection).await {
+        tracing::debug!(%error, "a connection ended early");
+    }
+}
+
+/// Gives an unknown route or method the protocol's error body.
+pub fn with_fallbacks<S: Clone + Send + Sync + 'static>(router: Router<S>) -> Router<S> {
+    let wrong_method = ApiError::invalid("method", "is not one that this route takes");
+    router
+        .fallback(async || ApiError::new(ErrorCode::NotFound, "no such route"))
+        .method_not_allowed_fallback(async move || (StatusCode::METHOD_NOT_ALLOWED, wrong_method))
+}
+
+/// The length that a request declares for its body.
+pub fn declared_length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+/// Reads a whole body of at most `max_bytes`, which must arrive within `timeout`.
+pub async fn read_body(body: Body, max_bytes: usize, timeout: Duration) -> Result<Bytes, ApiError> {
+    let read = async {
+        let (mut pieces, mut whole, mut seen) = (body.into_data_stream(), Vec::new(), 0);
+        while let Some(piece) = pieces.next().await {
+            let piece = piece.map_err(|_| ApiError::invalid("body", "ended before its declared length"))?;
+            seen += piece.len();
+            // Most clients read no answer until they have sent all, so a body a little too long is read to its end.
+            if seen > max_bytes.saturating_mul(4) {
+                break;
+            } else if seen <= max_bytes {
+                whole.extend_from_slice(&piece);
+            }
+        }
+        if seen > max_bytes { Err(body_too_large()) } else { Ok(Bytes::from(whole)) }
+    };
+    let late = || ApiError::invalid("body", format!("did not arrive within {} s", timeout.as_secs()));
+    tokio::time::timeout(timeout, read).await.unwrap_or_else(|_| Err(late()))
+}
+
+pub fn wants_stream(headers: &HeaderMap) -> bool {
+    let accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    accepted
+        .flat_map(|list| list.split(','))
+        .any(|entry| entry.split(';').next().is_some_and(|kind| kind.trim().eq_ignore_ascii_case(NDJSON)))
+}
+
+/// A route's parameters, each checked when it is asked for.
+pub struct Params(Vec<(String, String)>);
+
+impl Params {
+    pub fn get<T: FromStr<Err = Invalid>>(&self, name: &str) -> Result<T, ApiError> {
+        let value = self.0.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value);
+        value.parse().map_err(|rule| ApiError::invalid(name, rule))
+    }
+
+    /// The route's `{org}` and `{run}`.
+    pub fn run(&self) -> Result<RunKey, ApiError> {
+        Ok(RunKey::new(self.get("org")?, self.get("run")?))
+    }
+}
+
+impl<S: Send + Sync> axum::extract::FromRequestParts<S> for Params {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut axum::http::request::Parts, state: &S) -> Result<Self, ApiError> {
+        let params = axum::extract::Path::from_request_parts(parts, state).await;
+        params
+            .map(|axum::extract::Path(params)| Self(params))
+            .map_err(|_| ApiError::invalid("path", "must be valid UTF-8"))
+    }
+}

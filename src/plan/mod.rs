@@ -1,0 +1,3 @@
+//! How a sandbox is built, as a pure function of policy.
+
+#![forbid(unsafe_code)]

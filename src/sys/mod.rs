@@ -1,0 +1,1 @@
+//! The only unsafe code, and the one place that spawns.

@@ -1,0 +1,35 @@
+//! The JSON Schema of the protocol, which `policy/protocol.schema.json` is a copy of.
+
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+
+use super::{
+    ArtifactList, CancelAnswer, CancelScope, Dispatch, ErrorBody, Health, Keys, ManifestView, OpStatus,
+    OperationResult, Skipped, StreamLine,
+};
+
+/// Every body of the protocol, under `$defs`.
+pub fn protocol_schema() -> Value {
+    // As serialized, a field that may be null is still required.
+    let mut generator = SchemaSettings::draft2020_12().for_serialize().into_generator();
+    let bodies = [
+        generator.subschema_for::<Dispatch>(),
+        generator.subschema_for::<OperationResult>(),
+        generator.subschema_for::<ErrorBody>(),
+        generator.subschema_for::<StreamLine>(),
+        generator.subschema_for::<Health>(),
+        generator.subschema_for::<ManifestView>(),
+        generator.subschema_for::<Keys>(),
+        generator.subschema_for::<CancelScope>(),
+        generator.subschema_for::<CancelAnswer>(),
+        generator.subschema_for::<OpStatus>(),
+        generator.subschema_for::<ArtifactList>(),
+    ];
+    generator.subschema_for::<Skipped>();
+    json!({
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Sandbox Supervisor protocol",
+        "anyOf": bodies,
+        "$defs": generator.take_definitions(true),
+    })
+}
