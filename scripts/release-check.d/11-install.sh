@@ -1,0 +1,34 @@
+#!/bin/bash
+# The release build, and cargo install from a package and a git URL, stand alone.
+source "$(dirname "$0")/../lib.sh"
+
+# One target folder for all three, so that the dependencies compile once.
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+export CARGO_TARGET_DIR
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+# works BINARY: it runs a program while an empty folder covers the checkout.
+# shellcheck disable=SC2016 # the inner shell expands them
+works() {
+    local output
+    output=$(cd / && unshare --map-root-user --mount sh -c 'mount -t tmpfs none "$0" && exec "$@"' "$OLDPWD" \
+        unshare --map-user=1000 --map-group=1000 "$1" run --development -- python3 -c 'print(6 * 7)')
+    [[ $output == 42 ]] || die "$1 printed '$output'"
+    echo "$1 works"
+}
+
+cargo build --release --locked
+install -D "$CARGO_TARGET_DIR/release/sandbox-supervisor" -t "$work/built"
+works "$work/built/sandbox-supervisor"
+
+rm -f "$CARGO_TARGET_DIR"/package/*.crate
+cargo package --locked --no-verify --allow-dirty
+tar -xf "$CARGO_TARGET_DIR"/package/*.crate -C "$work" --one-top-level=crate --strip-components=1
+cargo install --locked --path "$work/crate" --root "$work/from-package"
+rm -rf "$work/crate"
+works "$work/from-package/bin/sandbox-supervisor"
+
+git clone --quiet . "$work/clone"
+cargo install --locked --git "file://$work/clone" --rev "$(git rev-parse HEAD)" --root "$work/from-git" sandbox-supervisor
+works "$work/from-git/bin/sandbox-supervisor"
