@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from . import machine
 from .api import Response
 from .dispatch import Json
-from .service import Argv, Child, Unit
+from .service import Argv, Child, Unit, command
 from .supervisor import Supervisor
 
 CLEANUP_FLAGS = ("processTreeReaped", "cgroupRemoved", "workspaceTornDown", "quotaReleased")
@@ -91,6 +91,17 @@ class Scenario(unittest.TestCase):
         os.chmod(folder, 0o755)
         self.addCleanup(shutil.rmtree, folder)
         return folder
+
+    def disk(self, size: int, mkfs: Argv = ("mkfs.xfs", "-q"), options: str = "prjquota") -> Path:
+        """A new file system on a loop device, for `guest_only` scenarios."""
+        folder = self.folder()
+        image, point = folder / "image", folder / "disk"
+        with image.open("wb") as file:
+            file.truncate(size)
+        command(*mkfs, image)
+        command("mount", "--mkdir", "-o", f"loop,{options}", image, point)
+        self.addCleanup(command, "umount", "--lazy", point)
+        return point
 
     def spawn(
         self, argv: Argv, env: Mapping[str, str] | None = None, user: str | None = None

@@ -1,5 +1,6 @@
 """Long-running programs of a scenario: a plain child, or a systemd unit."""
 
+import json
 import os
 import pwd
 import shutil
@@ -97,6 +98,13 @@ def _quoted(word: str | Path) -> str:
     return f'"{escaped}"'
 
 
+def _journal_line(entry: dict[str, Any]) -> str:
+    """The message, then the structured fields that a program added."""
+    noise = ("_", "CODE_", "PRIORITY", "SYSLOG_", "TARGET", "MESSAGE")
+    fields = [f"{k}={v}" for k, v in entry.items() if not k.startswith(noise)]
+    return " ".join([str(entry.get("MESSAGE")), *(fields if entry.get("_PID") != "1" else [])])
+
+
 class Unit:
     """A copy of a unit under a fresh name, with a drop-in for its command and `settings`."""
 
@@ -151,11 +159,8 @@ class Unit:
 
     def log(self) -> str:
         command("journalctl", "--sync")
-        fields = command("journalctl", "--all", "-o", "export", "-u", self.name).stdout
-        # Structured fields hold the details. The journal's own begin with an underscore.
-        noise = ("_", "CODE_", "PRIORITY=", "SYSLOG_", "TARGET=")
-        entries = (entry.splitlines() for entry in fields.split("\n\n"))
-        return "\n".join(" ".join(f for f in e if not f.startswith(noise)) for e in entries)
+        lines = command("journalctl", "--all", "-o", "json", "-u", self.name).stdout
+        return "\n".join(_journal_line(json.loads(line)) for line in lines.split("\n") if line)
 
     def close(self) -> None:
         command("systemctl", "stop", self.name, check=False)

@@ -83,6 +83,7 @@ class Supervisor(Api):
         self.config_file = self.home / "config.toml"
         self.manifest_file = self.home / "manifest.json"
         self.uids, self._uid_lock = _claim_uids()
+        self.options: Argv = ()  # more for `serve`
         self.service: Child | Unit | None = None
         self._links_before = frozenset(kernel.links())
         super().__init__(self.socket)
@@ -104,7 +105,7 @@ class Supervisor(Api):
         if self.service:
             self.service.close()
         argv = [*self.wrapper, machine.binary(), "serve", "--config", self.config_file]
-        argv += ["--development"] * self.development
+        argv += [*self.options, *["--development"] * self.development]
         env = {**self.env, **(env or {})}
         if self.systemd:
             rendered = machine.units() / _UNIT_NAME
