@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod sections;
+mod services;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
 pub use sections::*;
+pub use services::*;
 
 use crate::policy::mistake::{Mistake, line_at, require};
 use crate::wire::DEFAULT_SOCKET;
@@ -48,6 +50,10 @@ pub struct Config {
     pub disk: Disk,
     pub store: StoreLimits,
     pub network: NetworkConfig,
+    /// Tokens, trusted keys and cutover records. The services only read it.
+    pub control_dir: PathBuf,
+    pub worker: WorkerConfig,
+    pub gateway: GatewayConfig,
 }
 
 impl Default for Config {
@@ -68,6 +74,9 @@ impl Default for Config {
             disk: Disk::default(),
             store: StoreLimits::default(),
             network: NetworkConfig::default(),
+            control_dir: DEFAULT_CONTROL_DIR.into(),
+            worker: WorkerConfig::default(),
+            gateway: GatewayConfig::default(),
         }
     }
 }
@@ -121,6 +130,7 @@ impl Config {
         for (key, path) in [
             ("root", Some(&self.root)),
             ("socket", Some(&self.socket)),
+            ("controlDir", Some(&self.control_dir)),
             ("cgroupRoot", self.cgroup_root.as_ref()),
             ("manifest", self.manifest.as_ref()),
             ("seccompDir", self.seccomp_dir.as_ref()),
@@ -135,6 +145,8 @@ impl Config {
         self.uids.validate(self.admission.max_concurrent + self.pool.max)?;
         self.disk.validate()?;
         self.store.validate()?;
+        self.worker.validate()?;
+        self.gateway.validate()?;
         self.network.validate()
     }
 }
