@@ -7,6 +7,7 @@ pub mod forbidden;
 pub mod limits;
 pub mod manifest;
 pub mod mistake;
+pub mod syscalls;
 mod validation;
 
 /// The folder that holds an operation's roots, as the sandbox sees it.

@@ -1,0 +1,117 @@
+//! Compiles the allowlists to the BPF program that bubblewrap loads.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+
+use anyhow::{Context, Result, ensure};
+use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::policy::manifest::SeccompProfile;
+pub use crate::policy::syscalls::Arch;
+use crate::policy::syscalls::{DENIED, Entry, LIMIT_SETTERS, NAMESPACE_FLAGS, SyscallLists};
+
+#[cfg(test)]
+mod tests;
+
+const BINARY_TREE: u32 = 2;
+const INSTRUCTION_BYTES: usize = 8;
+const MAX_INSTRUCTIONS: usize = 4096;
+const RLIMIT_CORE: u32 = 4;
+const DENY: ScmpAction = ScmpAction::Errno(libc::EPERM);
+const SUCCEED_WITHOUT_EFFECT: ScmpAction = ScmpAction::Errno(0);
+
+/// The same lists and the same libseccomp give the same bytes. `memfd_create` works only with `memfd`.
+pub fn compile(lists: &SyscallLists, profile: SeccompProfile, memfd: bool, arch: Arch) -> Result<Vec<u8>> {
+    let mut filter = Filter::new(arch)?;
+    for entry in lists.entries(profile).filter(|entry| entry.architectures.contains(&arch)) {
+        for call in entry.calls.iter().filter(|call| memfd || *call != "memfd_create") {
+            if LIMIT_SETTERS.contains(&call.as_str()) {
+                filter.allow_but_for_the_core_limit(call)?;
+            } else {
+                combinations(entry).iter().try_for_each(|tests| filter.add(ScmpAction::Allow, call, tests))?;
+            }
+        }
+    }
+    for call in DENIED {
+        filter.add(DENY, call, &[])?;
+    }
+    // Programs that try for a namespace expect EPERM, and some abort on ENOSYS.
+    for flag in (0..u32::BITS).map(|bit| 1 << bit).filter(|flag| NAMESPACE_FLAGS & flag != 0) {
+        filter.add(DENY, "clone", &[masked(0, flag, flag)])?;
+    }
+    filter.export()
+}
+
+/// Every way to pick one value for each of an entry's argument rules.
+fn combinations(entry: &Entry) -> Vec<Vec<ScmpArgCompare>> {
+    entry.arguments.iter().fold(vec![vec![]], |so_far, rule| {
+        let tests = || rule.one_of.values().map(|value| masked(rule.index, rule.mask.0, value.0));
+        so_far.iter().flat_map(|earlier| tests().map(|test| [earlier.as_slice(), &[test]].concat())).collect()
+    })
+}
+
+/// Ignores the high half of the argument. The kernel does too, so a test of all 64 bits could be dodged.
+fn masked(index: u32, mask: u32, value: u32) -> ScmpArgCompare {
+    ScmpArgCompare::new(index, ScmpCompareOp::MaskedEqual(mask.into()), value.into())
+}
+
+struct Filter {
+    context: ScmpFilterContext,
+    arch: Arch,
+}
+
+impl Filter {
+    fn new(arch: Arch) -> Result<Self> {
+        let mut context = ScmpFilterContext::new(ScmpAction::Errno(libc::ENOSYS))?;
+        context.set_act_badarch(ScmpAction::KillProcess)?.set_ctl_optimize(BINARY_TREE)?;
+        if Arch::native() != Some(arch) {
+            context.add_arch(arch.token())?.remove_arch(ScmpArch::Native)?;
+        }
+        Ok(Self { context, arch })
+    }
+
+    fn add(&mut self, action: ScmpAction, call: &str, tests: &[ScmpArgCompare]) -> Result<()> {
+        let number = self.arch.number(call).with_context(|| format!("libseccomp does not know `{call}`"))?;
+        let syscall = match ScmpSyscall::from_name(call) {
+            _ if Arch::native() == Some(self.arch) => ScmpSyscall::from(number),
+            Ok(named) => named,
+            // libseccomp reaches another architecture only by name. Such a filter is never loaded here.
+            Err(_) => return Ok(()),
+        };
+        self.context.add_rule_conditional(action, syscall, tests).with_context(|| format!("the rule for `{call}`"))?;
+        Ok(())
+    }
+
+    /// A piped `core_pattern` hands a dump to the host's root unless the core limit stays exactly 1, yet
+    /// programs that lower the limit expect that to succeed.
+    fn allow_but_for_the_core_limit(&mut self, call: &str) -> Result<()> {
+        let resource = u32::from(call == "prlimit64");
+        // libseccomp has no masked "not equal": any other resource differs in one of the four low bits.
+        for bit in [1, 2, 4, 8] {
+            self.add(ScmpAction::Allow, call, &[masked(resource, bit, !RLIMIT_CORE & bit)])?;
+        }
+        let core = masked(resource, u32::MAX, RLIMIT_CORE);
+        if call == "setrlimit" {
+            return self.add(SUCCEED_WITHOUT_EFFECT, call, &[core]);
+        }
+        let new_limit = |comparison| ScmpArgCompare::new(2, comparison, 0);
+        self.add(ScmpAction::Allow, call, &[core, new_limit(ScmpCompareOp::Equal)])?;
+        self.add(SUCCEED_WITHOUT_EFFECT, call, &[core, new_limit(ScmpCompareOp::NotEqual)])
+    }
+
+    /// libseccomp 2.5 exports only to a descriptor.
+    fn export(self) -> Result<Vec<u8>> {
+        let mut file = File::from(memfd_create(c"seccomp", MFdFlags::MFD_CLOEXEC)?);
+        self.context.export_bpf(&file)?;
+        file.rewind()?;
+        let mut program = Vec::new();
+        file.read_to_end(&mut program)?;
+        let length = program.len() / INSTRUCTION_BYTES;
+        ensure!(
+            length <= MAX_INSTRUCTIONS,
+            "the lists make {length} instructions, over the kernel's {MAX_INSTRUCTIONS}"
+        );
+        Ok(program)
+    }
+}
