@@ -11,6 +11,7 @@ let
     isList
     ;
 
+  firewall = import ./firewall.nix;
   units = import ./units.nix {
     inherit program;
     config = "/etc/sandbox-supervisor/config.toml";
@@ -18,7 +19,7 @@ let
 
   file =
     lines:
-    concatStringsSep "\n" ([ "# Written by scripts/render-units from nixos/. Edit those files." ] ++ lines)
+    concatStringsSep "\n" ([ "# Rendered from nixos/ by scripts/render-units." ] ++ lines)
     + "\n";
 
   # As on NixOS, a list repeats its key.
@@ -58,11 +59,38 @@ let
       ++ section "Slice" sliceConfig
       ++ section "Install" { WantedBy = wantedBy; }
     );
+
+  user = name: purpose: ''u ${name} - "Sandbox Supervisor's ${purpose}"'';
 in
 {
   "sandbox-supervisor.service" = unit (units.supervisor { });
   "sandbox-supervisor.slice" = unit units.slice;
+  "sandbox-supervisor-proxy.service" = unit units.proxy;
+  "sandbox-control.service" = unit units.control;
+  "sandbox-worker.service" = unit (units.worker { });
+  "sandbox-gateway.service" = unit (units.gateway { });
+  "sandbox-gates.service" = unit (
+    units.gates {
+      audited = [
+        "/etc/sandbox-supervisor"
+        "/etc/systemd/system/sandbox-supervisor.service"
+        "/etc/systemd/system/sandbox-worker.service"
+      ];
+    }
+  );
   "proxy-only.conf" = unit units.proxyOnly;
-  "sysusers.conf" = file [ "g sandbox-supervisor -" ];
+
+  "proxy-only.nft" = file [
+    "# A host firewall that drops input also needs: ${firewall.inputRule}"
+    "table inet sandbox-supervisor"
+    "delete table inet sandbox-supervisor"
+    "table inet sandbox-supervisor {\n${firewall.table}}"
+  ];
+  "sysusers.conf" = file [
+    "g sandbox-supervisor -"
+    (user "sandbox-gateway" "gateway")
+    (user "sandbox-proxy" "egress proxy")
+    (user "sandbox-worker" "worker")
+  ];
   "config.toml" = file [ ''socketGroup = "sandbox-supervisor"'' ];
 }

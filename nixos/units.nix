@@ -1,6 +1,52 @@
 # The systemd units, in the shape of NixOS's `systemd.services`. The module uses them as they are, and
 # deploy.nix renders them for other distributions. Builtins only, so that rendering needs no nixpkgs.
 { program, config }:
+let
+  # For every service but the supervisor.
+  confined = {
+    CapabilityBoundingSet = "";
+    LockPersonality = true;
+    MemoryDenyWriteExecute = true;
+    NoNewPrivileges = true;
+    PrivateDevices = true;
+    PrivateIPC = true;
+    PrivateTmp = true;
+    ProcSubset = "pid";
+    ProtectClock = true;
+    ProtectControlGroups = true;
+    ProtectHome = true;
+    ProtectHostname = true;
+    ProtectKernelLogs = true;
+    ProtectKernelModules = true;
+    ProtectKernelTunables = true;
+    ProtectProc = "invisible";
+    ProtectSystem = "strict";
+    RestrictAddressFamilies = "AF_INET AF_INET6 AF_UNIX";
+    RestrictNamespaces = true;
+    RestrictRealtime = true;
+    RestrictSUIDSGID = true;
+    SystemCallArchitectures = "native";
+    SystemCallErrorNumber = "EPERM";
+    SystemCallFilter = "@system-service";
+  };
+
+  server =
+    command: user:
+    confined
+    // {
+      Type = "notify";
+      ExecStart = "${program} ${command} --config ${config}";
+      User = user;
+      Restart = "always";
+      LimitNOFILE = 131072;
+      UMask = "0077";
+    };
+
+  # Time to cancel and clean up what outlasts the drain.
+  stopAfter = drainSeconds: drainSeconds + 40;
+  wantedBy = [ "multi-user.target" ];
+  controlFolder = "sandbox-control";
+in
 {
   slice = {
     description = "Sandbox Supervisor and its sandboxes";
@@ -12,7 +58,7 @@
     { drainSeconds ? 20 }:
     {
       description = "Sandbox Supervisor";
-      wantedBy = [ "multi-user.target" ];
+      inherit wantedBy;
       serviceConfig = {
         Type = "notify";
         ExecStart = "${program} serve --config ${config}";
@@ -21,7 +67,7 @@
         Delegate = true;
         # SIGTERM goes to the daemon alone, which lets running operations finish.
         KillMode = "mixed";
-        TimeoutStopSec = drainSeconds + 40;
+        TimeoutStopSec = stopAfter drainSeconds;
         # A sandbox that passes its memory limit is no reason to stop the daemon.
         OOMPolicy = "continue";
         TasksMax = "infinity";
@@ -55,5 +101,94 @@
     };
 
   # Added to the supervisor's unit.
-  proxyOnly.serviceConfig.CapabilityBoundingSet = [ "CAP_NET_ADMIN" ];
+  proxyOnly = {
+    # Started first and stopped last, so that an operation which is draining keeps its way out.
+    after = [ "sandbox-supervisor-proxy.service" ];
+    wants = [ "sandbox-supervisor-proxy.service" ];
+    serviceConfig.CapabilityBoundingSet = [ "CAP_NET_ADMIN" ];
+  };
+
+  proxy = {
+    description = "Sandbox Supervisor's egress proxy";
+    inherit wantedBy;
+    after = [ "network.target" ];
+    serviceConfig = server "proxy" "sandbox-proxy" // {
+      RuntimeDirectory = "sandbox-supervisor-proxy";
+      # The resolver lists the host's addresses through netlink.
+      RestrictAddressFamilies = "AF_INET AF_INET6 AF_NETLINK AF_UNIX";
+    };
+  };
+
+  control = {
+    description = "Sandbox Supervisor's worker token";
+    serviceConfig = confined // {
+      Type = "oneshot";
+      RemainAfterExit = true;
+      ExecStart = "${program} token worker --config ${config}";
+      StateDirectory = controlFolder;
+      PrivateNetwork = true;
+    };
+  };
+
+  worker =
+    { drainSeconds ? 30 }:
+    {
+      description = "Sandbox Supervisor's worker";
+      inherit wantedBy;
+      wants = [ "sandbox-control.service" ];
+      after = [
+        "network.target"
+        "sandbox-control.service"
+        "sandbox-supervisor.service"
+      ];
+      serviceConfig = server "worker" "sandbox-worker" // {
+        Group = "sandbox-supervisor";
+        TimeoutStopSec = stopAfter drainSeconds;
+      };
+    };
+
+  gateway =
+    { drainSeconds ? 30 }:
+    {
+      description = "Sandbox Supervisor's gateway";
+      inherit wantedBy;
+      wants = [ "sandbox-control.service" ];
+      after = [
+        "network.target"
+        "postgresql.service"
+        "sandbox-control.service"
+        "sandbox-worker.service"
+      ];
+      serviceConfig = server "gateway" "sandbox-gateway" // {
+        LoadCredential = [ "worker-token:/var/lib/${controlFolder}/worker-token" ];
+        StateDirectory = "sandbox-gateway";
+        StateDirectoryMode = "0700";
+        TimeoutStopSec = stopAfter drainSeconds;
+      };
+    };
+
+  gates =
+    { audited }:
+    {
+      description = "Sandbox Supervisor's smoke test, self-test and audit";
+      inherit wantedBy;
+      wants = [ "sandbox-worker.service" ];
+      after = [
+        "sandbox-supervisor.service"
+        "sandbox-worker.service"
+      ];
+      serviceConfig = {
+        # Not a oneshot, which a boot or a switch would wait for.
+        Type = "exec";
+        RemainAfterExit = true;
+        ExecStartPre = "${program} trust add --config ${config}";
+        ExecStart = "${program} cutover check --config ${config} ${toString audited}";
+        StateDirectory = controlFolder;
+        # The self-test looks at sandboxes from outside, as root.
+        NoNewPrivileges = true;
+        PrivateTmp = true;
+        ProtectHome = true;
+        ProtectSystem = "strict";
+      };
+    };
 }
