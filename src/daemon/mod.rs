@@ -1,1 +1,3 @@
 //! The supervisor: its server, registry and pool.
+
+mod files;

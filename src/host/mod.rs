@@ -1,1 +1,3 @@
 //! What the supervisor takes from the host, and proves about it.
+
+pub mod tree;

@@ -1,0 +1,256 @@
+//! Walks and removes trees that hostile code made, by descriptor.
+//!
+//! Nothing here recurses, holds more than three descriptors, follows a symlink or crosses a mount.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use nix::dir::{Dir, Type};
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::sys::stat::{FchmodatFlags, FileStat, Mode, SFlag, fchmod, fchmodat, fstat, fstatat};
+use nix::unistd::{UnlinkatFlags, unlinkat};
+
+const FOLDER: OFlag = OFlag::O_RDONLY.union(OFlag::O_DIRECTORY).union(OFlag::O_CLOEXEC);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Folder,
+    Symlink,
+    /// A FIFO, a socket or a device.
+    Special,
+}
+
+impl Kind {
+    pub fn of(stat: &FileStat) -> Self {
+        match SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT {
+            SFlag::S_IFREG => Self::File,
+            SFlag::S_IFDIR => Self::Folder,
+            SFlag::S_IFLNK => Self::Symlink,
+            _ => Self::Special,
+        }
+    }
+}
+
+/// What to do about a mode that shuts out the entry's own owner. Root is not shut out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Modes {
+    /// Change it: the tree is about to go.
+    Override,
+    Keep,
+}
+
+/// One name in a folder.
+pub struct Entry<'a> {
+    pub parent: BorrowedFd<'a>,
+    pub name: &'a OsStr,
+    /// From the top of the walk.
+    pub path: &'a [u8],
+    /// How many folders lie between the top and the entry.
+    pub depth: usize,
+    pub kind: Kind,
+}
+
+pub trait Visitor {
+    type Error: From<io::Error>;
+
+    /// Sees each entry once. For a folder, the answer says whether to enter it.
+    fn visit(&mut self, entry: &Entry) -> Result<bool, Self::Error>;
+
+    /// Follows all that a folder holds, or gives the reason why it could not be entered.
+    fn leave(&mut self, folder: &Entry, entered: io::Result<()>) -> Result<(), Self::Error>;
+}
+
+/// A folder on the way from the top to where the walk is.
+struct Level {
+    inode: (u64, u64),
+    /// Where its own name starts in the path.
+    name_start: usize,
+    unentered: Vec<OsString>,
+}
+
+/// Shows `visitor` all that is inside `top`. Only the current folder is open: the way back is `..`, which is checked.
+pub fn walk<V: Visitor>(top: BorrowedFd, modes: Modes, visitor: &mut V) -> Result<(), V::Error> {
+    let (mut here, inode) = enter(top, OsStr::new("."), modes)?;
+    let mut path = Vec::new();
+    let unentered = scan(&mut here, &mut path, 0, visitor)?;
+    let mut levels = vec![Level { inode, name_start: 0, unentered }];
+    while let Some(level) = levels.last_mut() {
+        let (name_start, entered) = if let Some(name) = level.unentered.pop() {
+            let name_start = push_name(&mut path, &name);
+            match enter(here.as_fd(), &name, modes) {
+                Ok((folder, inode)) => {
+                    here = folder;
+                    let unentered = scan(&mut here, &mut path, levels.len(), visitor)?;
+                    levels.push(Level { inode, name_start, unentered });
+                    continue;
+                }
+                Err(error) => (name_start, Err(error)),
+            }
+        } else {
+            let name_start = level.name_start;
+            levels.pop();
+            let Some(parent) = levels.last() else { break };
+            here = climb(here.as_fd(), parent.inode)?;
+            (name_start, Ok(()))
+        };
+        let (name, depth) = (OsStr::from_bytes(&path[name_start..]), levels.len() - 1);
+        visitor.leave(&Entry { parent: here.as_fd(), name, path: &path, depth, kind: Kind::Folder }, entered)?;
+        path.truncate(name_start.saturating_sub(1));
+    }
+    Ok(())
+}
+
+fn push_name(path: &mut Vec<u8>, name: &OsStr) -> usize {
+    if !path.is_empty() {
+        path.push(b'/');
+    }
+    path.extend_from_slice(name.as_bytes());
+    path.len() - name.len()
+}
+
+/// Visits one folder's entries, and returns the folders among them that are to be entered.
+fn scan<V: Visitor>(
+    folder: &mut Dir,
+    path: &mut Vec<u8>,
+    depth: usize,
+    visitor: &mut V,
+) -> Result<Vec<OsString>, V::Error> {
+    let parent = folder.as_fd().try_clone_to_owned()?;
+    let mut wanted = Vec::new();
+    for listed in folder.iter() {
+        let listed = listed.map_err(io::Error::from)?;
+        let name = OsStr::from_bytes(listed.file_name().to_bytes());
+        if name == "." || name == ".." {
+            continue;
+        }
+        let kind = match listed.file_type() {
+            Some(Type::File) => Kind::File,
+            Some(Type::Directory) => Kind::Folder,
+            Some(Type::Symlink) => Kind::Symlink,
+            Some(_) => Kind::Special,
+            None => kind_of(parent.as_fd(), name)?,
+        };
+        let name_start = push_name(path, name);
+        if visitor.visit(&Entry { parent: parent.as_fd(), name, path, depth, kind })? && kind == Kind::Folder {
+            wanted.push(name.to_owned());
+        }
+        path.truncate(name_start.saturating_sub(1));
+    }
+    Ok(wanted)
+}
+
+fn enter(parent: BorrowedFd, name: &OsStr, modes: Modes) -> io::Result<(Dir, (u64, u64))> {
+    let folder = open_folder(parent, name, modes)?;
+    // A look-up inside proves that the folder can be searched, and so that `..` leads out again.
+    let stat = fstatat(&folder, ".", AtFlags::empty())?;
+    Ok((Dir::from_fd(folder)?, (stat.st_dev, stat.st_ino)))
+}
+
+fn climb(from: BorrowedFd, expected: (u64, u64)) -> io::Result<Dir> {
+    let parent = openat(from, "..", FOLDER, Mode::empty())?;
+    let stat = fstat(&parent)?;
+    if (stat.st_dev, stat.st_ino) != expected {
+        return Err(io::Error::other("a folder was moved while it was being walked"));
+    }
+    Ok(Dir::from_fd(parent)?)
+}
+
+pub fn kind_of(parent: BorrowedFd, name: &OsStr) -> io::Result<Kind> {
+    Ok(Kind::of(&fstatat(parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?))
+}
+
+/// With `Modes::Override`, `path` must be one name.
+fn open_beneath(parent: BorrowedFd, path: &OsStr, flags: OFlag, modes: Modes) -> nix::Result<OwnedFd> {
+    let confined = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_NO_XDEV;
+    let how = OpenHow::new().flags(flags).resolve(confined);
+    match openat2(parent, path, how) {
+        Err(Errno::EACCES) if modes == Modes::Override => {
+            if path == "." {
+                fchmod(parent, Mode::S_IRWXU)?;
+            } else {
+                let mode = Mode::from_bits_truncate(fstatat(parent, path, AtFlags::AT_SYMLINK_NOFOLLOW)?.st_mode);
+                fchmodat(parent, path, mode | Mode::S_IRUSR, FchmodatFlags::NoFollowSymlink)?;
+            }
+            openat2(parent, path, how)
+        }
+        opened => opened,
+    }
+}
+
+/// Opens a folder beneath `parent`. With `Modes::Override`, `path` must be one name.
+pub fn open_folder(parent: BorrowedFd, path: &OsStr, modes: Modes) -> io::Result<OwnedFd> {
+    let folder = open_beneath(parent, path, FOLDER, modes)?;
+    if modes == Modes::Override {
+        let mode = Mode::from_bits_truncate(fstat(&folder)?.st_mode);
+        if !mode.contains(Mode::S_IRWXU) {
+            fchmod(&folder, mode | Mode::S_IRWXU)?;
+        }
+    }
+    Ok(folder)
+}
+
+/// Opens a regular file to read it. Anything else is an error, and a FIFO does not block.
+pub fn open_file(parent: BorrowedFd, name: &OsStr, modes: Modes) -> io::Result<(std::fs::File, FileStat)> {
+    let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let file = open_beneath(parent, name, flags, modes)?;
+    let stat = fstat(&file)?;
+    if Kind::of(&stat) != Kind::File {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
+    }
+    Ok((file.into(), stat))
+}
+
+/// Goes on past a failure, and keeps the first.
+struct Remover(io::Result<()>);
+
+impl Remover {
+    fn note(&mut self, outcome: io::Result<()>) {
+        if self.0.is_ok() && outcome.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+            self.0 = outcome;
+        }
+    }
+}
+
+impl Visitor for Remover {
+    type Error = io::Error;
+
+    fn visit(&mut self, entry: &Entry) -> io::Result<bool> {
+        if entry.kind == Kind::Folder {
+            // An empty folder goes without being entered.
+            return Ok(unlinkat(entry.parent, entry.name, UnlinkatFlags::RemoveDir).is_err());
+        }
+        self.note(unlinkat(entry.parent, entry.name, UnlinkatFlags::NoRemoveDir).map_err(Into::into));
+        Ok(false)
+    }
+
+    fn leave(&mut self, folder: &Entry, entered: io::Result<()>) -> io::Result<()> {
+        self.note(entered.and_then(|()| Ok(unlinkat(folder.parent, folder.name, UnlinkatFlags::RemoveDir)?)));
+        Ok(())
+    }
+}
+
+/// Removes all that is inside `dir`.
+pub fn empty(dir: BorrowedFd) -> io::Result<()> {
+    let mut remover = Remover(Ok(()));
+    walk(dir, Modes::Override, &mut remover)?;
+    remover.0
+}
+
+/// Removes an entry of any kind, if it is there.
+pub fn remove(parent: BorrowedFd, name: &OsStr) -> io::Result<()> {
+    let mut outcome = unlinkat(parent, name, UnlinkatFlags::RemoveDir);
+    if outcome == Err(Errno::ENOTDIR) {
+        outcome = unlinkat(parent, name, UnlinkatFlags::NoRemoveDir);
+    } else if matches!(outcome, Err(Errno::ENOTEMPTY | Errno::EEXIST)) {
+        empty(open_folder(parent, name, Modes::Override)?.as_fd())?;
+        outcome = unlinkat(parent, name, UnlinkatFlags::RemoveDir);
+    }
+    match outcome {
+        Ok(()) | Err(Errno::ENOENT) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}

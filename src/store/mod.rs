@@ -1,0 +1,195 @@
+//! What lasts between operations: each run's artifacts and its state. Every call blocks.
+
+#![forbid(unsafe_code)]
+
+mod batch;
+mod blobs;
+mod collect;
+mod error;
+mod expiry;
+mod index;
+mod inputs;
+mod state;
+mod state_files;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::time::SystemTime;
+
+use anyhow::Context;
+
+pub use batch::Batch;
+use blobs::Blobs;
+pub use blobs::Staged;
+pub use collect::Collect;
+pub use error::StoreError;
+use index::{Holding, Index, Queries, Write, count, integer};
+use state::States;
+pub use state::{StateHost, StateLease};
+
+use crate::config::StoreLimits;
+use crate::wire::{Artifact, ArtifactPath, RunKey};
+
+/// Bounds the memory that one list of paths takes.
+const PATHS_MAX_BYTES: usize = 16 << 20;
+/// How many rows are read or removed at a time.
+const PAGE_ROWS: i64 = 500;
+
+pub struct Store {
+    index: Arc<Index>,
+    blobs: Arc<Blobs>,
+    states: Arc<States>,
+    limits: StoreLimits,
+    /// Held for reading from a look-up until its blobs are opened or linked. Who removes a blob waits for it first.
+    blobs_in_use: RwLock<()>,
+}
+
+/// The artifacts of all runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StoreUsage {
+    pub runs: u64,
+    pub files: u64,
+    pub bytes: u64,
+}
+
+impl Store {
+    /// Opens or makes a store, and removes what a crash left. `dir` must be on the workspaces' mount.
+    pub fn open(dir: &Path, state_dir: &Path, limits: StoreLimits) -> anyhow::Result<Self> {
+        let open = || -> anyhow::Result<Self> {
+            let top = private_folder(dir)?;
+            let index = Arc::new(Index::open(dir)?);
+            let sql = "SELECT max((SELECT ifnull(max(blob), 0) FROM artifacts),
+                                  (SELECT ifnull(max(blob), 0) FROM garbage))";
+            let last = index.read().one(sql, [], integer)?.unwrap_or(0);
+            let (blobs, staged) = Blobs::open(dir, (last + 1).max(now_ms() * 1000))?;
+            for mut blob in staged {
+                blob.indexed =
+                    index.read().one("SELECT 1 FROM artifacts WHERE blob = ?", [blob.id], integer)?.is_some();
+            }
+            nix::unistd::fsync(top)?;
+            let states = Arc::new(States::open(state_dir, index.clone())?);
+            Ok(Self { index, blobs, states, limits, blobs_in_use: RwLock::default() })
+        };
+        let store = open().with_context(|| format!("cannot open the store in {}", dir.display()))?;
+        store.purge();
+        Ok(store)
+    }
+
+    pub fn usage(&self) -> StoreUsage {
+        let totals = self.index.read().one("SELECT runs, files, bytes FROM totals", [], |row| {
+            Ok(StoreUsage { runs: count(row, 0)?, files: count(row, 1)?, bytes: count(row, 2)? })
+        });
+        totals.inspect_err(|error| tracing::error!(%error, "cannot read the index")).ok().flatten().unwrap_or_default()
+    }
+
+    pub fn stage(&self) -> Result<Staged, StoreError> {
+        Ok(self.blobs.stage()?)
+    }
+
+    pub fn batch(&self, run: &RunKey) -> Batch<'_> {
+        Batch::new(self, run.clone())
+    }
+
+    /// Opens an artifact, which counts as a use of its run. The file stays whole if the artifact is replaced.
+    pub fn open_artifact(&self, run: &RunKey, path: &ArtifactPath) -> Result<(File, Artifact), StoreError> {
+        self.touch(run);
+        let _in_use = self.blobs_in_use.read();
+        let stored = self.find(run, path)?.1.ok_or_else(|| no_artifact(run, path))?;
+        Ok((self.blobs.read(stored.blob)?, stored.artifact))
+    }
+
+    fn find(&self, run: &RunKey, path: &ArtifactPath) -> Result<(Holding, Option<index::Stored>), StoreError> {
+        let index = self.index.read();
+        let held = index::holding(&index, run)?.unwrap_or_default();
+        Ok((held, index::find(&index, held.id, path.as_str())?))
+    }
+
+    /// The next artifacts after a path, in order; none at the end.
+    pub fn list(&self, run: &RunKey, after: &str) -> Result<Vec<Artifact>, StoreError> {
+        let sql = "SELECT blob, path, artifacts.bytes, hash, executable FROM artifacts JOIN runs ON run = id
+                   WHERE name = ? AND path > ? ORDER BY path LIMIT ?";
+        let page = self.index.read().all(sql, (index::run_name(run), after, PAGE_ROWS), index::stored)?;
+        Ok(page.into_iter().map(|stored| stored.artifact).collect())
+    }
+
+    /// The size of the largest file that the run could take at `path` now.
+    pub fn room(&self, run: &RunKey, path: &ArtifactPath) -> Result<u64, StoreError> {
+        let (held, old) = self.find(run, path)?;
+        let bytes = held.bytes.saturating_sub(old.as_ref().map_or(0, |old| old.artifact.bytes));
+        self.check_limits(held.files + u64::from(old.is_none()), bytes)?;
+        Ok(self.limits.run_max_bytes - bytes)
+    }
+
+    fn check_limits(&self, files: u64, bytes: u64) -> Result<(), StoreError> {
+        let (most, unit, key) = if files > self.limits.run_max_files {
+            (self.limits.run_max_files, "files", "runMaxFiles")
+        } else if bytes > self.limits.run_max_bytes {
+            (self.limits.run_max_bytes, "bytes", "runMaxBytes")
+        } else {
+            return Ok(());
+        };
+        Err(StoreError::Full(format!(
+            "a run holds at most {most} {unit} (store.{key}); delete artifacts, or narrow `outputs`"
+        )))
+    }
+
+    pub fn remove_artifact(&self, run: &RunKey, path: &ArtifactPath) -> Result<(), StoreError> {
+        self.index.write(Write::Removal, |index| {
+            let mut held = index::holding(index, run)?.unwrap_or_default();
+            if !batch::discard(index, &mut held, path)? {
+                return Err(no_artifact(run, path));
+            }
+            Ok(index::set_holding(index, held)?)
+        })?;
+        self.purge();
+        Ok(())
+    }
+
+    /// Removes all that a run holds. Nothing goes while its state is in use.
+    pub fn remove_run(&self, run: &RunKey) -> Result<(), StoreError> {
+        let lease = self.lock_state(run)?;
+        self.index.write(Write::Removal, |index| {
+            let name = index::run_name(run);
+            index.run("UPDATE runs SET name = NULL, files = 0, bytes = 0 WHERE name = ?", [&name])?;
+            Ok(index.run("UPDATE states SET used_ms = 0 WHERE name = ?", [&name])?)
+        })?;
+        let removed = lease.finish_removal();
+        drop(lease);
+        self.purge();
+        removed
+    }
+}
+
+fn no_artifact(run: &RunKey, path: &ArtifactPath) -> StoreError {
+    StoreError::NotFound(format!("run `{}` has no artifact `{path}`", run.run))
+}
+
+fn private_folder(path: &Path) -> io::Result<OwnedFd> {
+    fs::create_dir_all(path)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o700))?;
+    Ok(File::open(path)?.into())
+}
+
+fn now_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_millis() as i64)
+}
+
+/// A panic leaves nothing half done behind these locks: an open transaction is rolled back.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Splits a path into its folder, which is empty at the top, and its last name.
+fn split_name(path: &str) -> (&str, &str) {
+    path.rsplit_once('/').unwrap_or(("", path))
+}
+
+/// The folders that lead to `path` and not to `previous`, outermost first.
+fn new_folders<'a>(previous: &str, path: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
+    let shared = previous.bytes().zip(path.bytes()).take_while(|(one, other)| one == other).count();
+    path.match_indices('/').filter(move |(end, _)| *end >= shared).map(|(end, _)| &path[..end])
+}
