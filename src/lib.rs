@@ -1,6 +1,6 @@
 //! Runs hostile code in fresh bubblewrap sandboxes and returns signed evidence.
 //!
-//! The public API is [`wire`], `verify` and `client`. With `default-features = false` they build alone.
+//! The public API is [`wire`], [`verify`] and [`client`]. With `default-features = false` they build alone.
 
 // The private helpers of `wire` serve the appliance too.
 #![cfg_attr(not(feature = "appliance"), allow(dead_code))]
@@ -8,6 +8,8 @@
 #[cfg(all(feature = "controls", not(debug_assertions)))]
 compile_error!("the `controls` feature can take a layer away, so no release build may have it");
 
+pub mod client;
+pub mod verify;
 pub mod wire;
 
 #[cfg(feature = "appliance")]

@@ -2,6 +2,7 @@
 
 mod logging;
 mod validate;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -19,11 +20,14 @@ struct Cli {
 enum Command {
     /// Check a configuration and a manifest without serving
     Validate(validate::Args),
+    /// Check a result against trusted keys, and say why if it fails
+    Verify(verify::Args),
 }
 
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Validate(args) => validate::main(&args),
+        Command::Verify(args) => verify::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("sandbox-supervisor: {error:#}");

@@ -1,0 +1,274 @@
+//! An async client of a supervisor, a worker or a gateway. It verifies every result unless told not to.
+//!
+//! ```no_run
+//! # async fn example() -> Result<(), sandbox_supervisor::client::Error> {
+//! use sandbox_supervisor::client::Client;
+//!
+//! let run = Client::builder().development(true).connect().await?.new_run("local")?;
+//! let outcome = run.exec(["python3", "-c", "open('answer', 'w').write('42')"]).await?;
+//! assert_eq!(outcome.exit_code, Some(0));
+//! assert_eq!(run.artifacts().read("answer").await?, b"42");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A client sends each dispatch once. After an [`Error::Transport`], sending the same [`Dispatch`] again is safe
+//! for as long as the service remembers it.
+
+#![forbid(unsafe_code)]
+
+mod builder;
+mod error;
+mod files;
+mod hints;
+mod outcome;
+mod pinning;
+mod private;
+mod run;
+mod stream;
+mod tls;
+pub(crate) mod transport;
+mod trust;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::{Method, Response, StatusCode, header};
+use hyper::body::Incoming;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::Mutex;
+
+pub use builder::Builder;
+pub use error::Error;
+pub use files::{Download, Files};
+pub use hints::Hint;
+pub use outcome::Outcome;
+pub use run::{Allow, Run};
+pub use stream::{Event, OutputStream};
+pub use transport::TransportError;
+
+use crate::verify::{self, Expected, ReceivedHashes};
+use crate::wire::{
+    ApiError, CancelAnswer, CancelScope, CancelState, Dispatch, Health, Keys, ManifestView, NDJSON, OpKey, OpState,
+    OpStatus, RunKey, Submitted,
+};
+use transport::{Transport, read_whole, run_route, whole};
+
+/// The largest inline output, written with JSON's longest escapes, and a full run's list of files.
+const ANSWER_MAX_BYTES: usize = 512 << 20;
+/// How long a manifest is used to resolve names before it is fetched again.
+const MANIFEST_LIFETIME: Duration = Duration::from_secs(30);
+
+/// Clones share connections, keys and any private daemon, which ends with the last of them.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    transport: Transport,
+    trust: Option<trust::Trust>,
+    manifest: Mutex<Option<(Instant, Arc<ManifestView>)>>,
+    private: Option<private::PrivateDaemon>,
+}
+
+/// Where one operation stands.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    pub state: OpState,
+    /// Of any status, once it has finished.
+    pub outcome: Option<Outcome>,
+}
+
+impl Client {
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Whether it started a daemon of its own.
+    pub fn is_private(&self) -> bool {
+        self.0.private.is_some()
+    }
+
+    /// The run with this key, which need not hold anything yet.
+    pub fn run(&self, key: RunKey) -> Run {
+        Run::new(self.clone(), key)
+    }
+
+    /// A run with a fresh name.
+    pub fn new_run(&self, org: &str) -> Result<Run, Error> {
+        let run = fresh_name("run").parse().map_err(Error::invalid("run"))?;
+        Ok(self.run(RunKey::new(org.parse().map_err(Error::invalid("org"))?, run)))
+    }
+
+    /// Runs one operation. `Ok` is the status `ok`, with any exit code. Dropping the future does not cancel.
+    pub async fn dispatch(&self, dispatch: &Dispatch) -> Result<Outcome, Error> {
+        self.dispatch_json(to_json(dispatch)).await
+    }
+
+    /// Like `dispatch`, for a dispatch that is already JSON. It is sent byte for byte.
+    pub async fn dispatch_json(&self, body: Vec<u8>) -> Result<Outcome, Error> {
+        let (sent, response) = self.post(body, "application/json").await?;
+        let raw = result_in(response).await?;
+        self.conclude(raw, &sent, &ReceivedHashes::default(), None).await
+    }
+
+    /// Runs one operation, and yields its output as it is written.
+    pub async fn stream(&self, dispatch: &Dispatch) -> Result<OutputStream, Error> {
+        let (sent, response) = self.post(to_json(dispatch), NDJSON).await?;
+        OutputStream::open(self.clone(), sent, response).await
+    }
+
+    /// Safe to repeat. A cancel that arrives before its dispatch is remembered for a minute.
+    pub async fn cancel(&self, op: &OpKey) -> Result<CancelState, Error> {
+        let scope = CancelScope { org_id: Some(op.run.org.clone()), run_id: Some(op.run.run.clone()) };
+        self.cancel_within(&op.id, &scope).await
+    }
+
+    pub(crate) async fn cancel_within(
+        &self,
+        id: &crate::wire::OpId,
+        scope: &CancelScope,
+    ) -> Result<CancelState, Error> {
+        let request = self.request(Method::POST, &format!("/v1/sandbox/ops/{id}/cancel"));
+        let response =
+            self.send(request.header(header::CONTENT_TYPE, "application/json"), whole(to_json(scope))).await?;
+        Ok(typed::<CancelAnswer>(response).await?.state)
+    }
+
+    pub async fn progress(&self, op: &OpKey) -> Result<Progress, Error> {
+        let status: OpStatus = self.get(&format!("{}/ops/{}", run_route(&op.run), op.id)).await?;
+        let Some(raw) = status.result else { return Ok(Progress { state: status.state, outcome: None }) };
+        let result = self.verify(&raw, Expected::default()).await?;
+        if (&result.id, &result.org_id, &result.run_id) != (&op.id, &op.run.org, &op.run.run) {
+            return Err(Error::Protocol("the result is another operation's".to_owned()));
+        }
+        let hints = hints::explain(&result, None, None, "");
+        Ok(Progress { state: status.state, outcome: Some(Outcome { result, raw, hints }) })
+    }
+
+    /// A NO_GO is an answer, not an error.
+    pub async fn health(&self) -> Result<Health, Error> {
+        let response = self.0.transport.send(self.request(Method::GET, "/v1/sandbox/health"), whole("")).await?;
+        let (status, answer) = read_json(response).await?;
+        serde_json::from_value(answer.clone()).map_err(|_| refusal(status, &answer))
+    }
+
+    pub async fn manifest(&self) -> Result<ManifestView, Error> {
+        self.get("/v1/sandbox/manifest").await
+    }
+
+    /// The keys that the service lists, which need not be the ones that this client trusts.
+    pub async fn keys(&self) -> Result<Keys, Error> {
+        self.get("/v1/sandbox/keys").await
+    }
+
+    async fn recent_manifest(&self) -> Result<Arc<ManifestView>, Error> {
+        let mut held = self.0.manifest.lock().await;
+        if let Some((_, view)) = held.as_ref().filter(|(fetched, _)| fetched.elapsed() < MANIFEST_LIFETIME) {
+            return Ok(view.clone());
+        }
+        Ok(held.insert((Instant::now(), Arc::new(self.manifest().await?))).1.clone())
+    }
+
+    async fn post(&self, body: Vec<u8>, accept: &str) -> Result<(Submitted, Response<Incoming>), Error> {
+        let sent = Dispatch::parse(&body).map_err(Error::Refused)?;
+        if let Some(trust) = &self.0.trust {
+            trust.verifier(self).await?;
+        }
+        let request = self.request(Method::POST, "/v1/sandbox/ops");
+        let request = request.header(header::CONTENT_TYPE, "application/json").header(header::ACCEPT, accept);
+        Ok((sent, self.0.transport.send(request, whole(body)).await?))
+    }
+
+    async fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<crate::wire::OperationResult, Error> {
+        match &self.0.trust {
+            Some(trust) => trust.verify(self, raw, expected).await,
+            None => serde_json::from_value(raw.clone()).map_err(|error| Error::Protocol(error.to_string())),
+        }
+    }
+
+    async fn conclude(
+        &self,
+        raw: Value,
+        sent: &Submitted,
+        received: &ReceivedHashes,
+        streamed_stderr: Option<&[u8]>,
+    ) -> Result<Outcome, Error> {
+        let result = self.verify(&raw, Expected::dispatch(sent).received(received)).await?;
+        let inline = result.stderr_data();
+        let stderr = inline.as_deref().or(streamed_stderr).unwrap_or_default();
+        let tail = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(hints::STDERR_TAIL_BYTES)..]);
+        let manifest = if hints::mentions_refusal(&tail) { self.recent_manifest().await.ok() } else { None };
+        let profile = manifest.as_ref().and_then(|manifest| manifest.profiles.get(&result.profile));
+        let hints = hints::explain(&result, Some(&sent.dispatch), profile, &tail);
+        Error::unless_ok(Outcome { result, raw, hints })
+    }
+
+    fn request(&self, method: Method, route: &str) -> http::request::Builder {
+        self.0.transport.request(method, route)
+    }
+
+    /// Anything but a success is an error.
+    async fn send(&self, request: http::request::Builder, body: transport::Body) -> Result<Response<Incoming>, Error> {
+        let response = self.0.transport.send(request, body).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let (status, answer) = read_json(response).await?;
+        Err(refusal(status, &answer))
+    }
+
+    async fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T, Error> {
+        typed(self.send(self.request(Method::GET, route), whole("")).await?).await
+    }
+
+    async fn delete(&self, route: &str) -> Result<(), Error> {
+        let response = self.send(self.request(Method::DELETE, route), whole("")).await?;
+        read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
+        Ok(())
+    }
+}
+
+/// `PREFIX-` and 96 random bits.
+pub(crate) fn fresh_name(prefix: &str) -> String {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes[..12]).expect("the system has random numbers");
+    format!("{prefix}-{:024x}", u128::from_le_bytes(bytes))
+}
+
+fn to_json(body: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(body).expect("a request has a JSON form")
+}
+
+async fn read_json(response: Response<Incoming>) -> Result<(StatusCode, Value), Error> {
+    let status = response.status();
+    let body = read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
+    let answer = verify::parse(&body).map_err(|why| Error::Protocol(format!("HTTP {status}, and not JSON ({why})")))?;
+    Ok((status, answer))
+}
+
+async fn typed<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T, Error> {
+    let body = read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
+    serde_json::from_slice(&body).map_err(|error| Error::Protocol(error.to_string()))
+}
+
+fn refusal(status: StatusCode, answer: &Value) -> Error {
+    match serde_json::from_value::<ApiError>(answer["error"].clone()) {
+        Ok(error) => Error::Refused(error),
+        Err(_) => Error::Protocol(format!("HTTP {status}, with neither a result nor an error")),
+    }
+}
+
+/// A gateway answers every status but `ok` with an error that carries the result.
+async fn result_in(response: Response<Incoming>) -> Result<Value, Error> {
+    match read_json(response).await? {
+        (StatusCode::OK, result) => Ok(result),
+        (status, answer) => carried_result(status, answer),
+    }
+}
+
+fn carried_result(status: StatusCode, mut answer: Value) -> Result<Value, Error> {
+    let result = answer.get_mut("result").map(Value::take).filter(|result| !result.is_null());
+    result.ok_or_else(|| refusal(status, &answer))
+}

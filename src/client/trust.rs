@@ -1,0 +1,70 @@
+//! Where a client's keys come from.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokio::sync::Mutex;
+
+use super::{Client, Error, pinning};
+use crate::verify::{Expected, Rule, TrustedKeys, Verifier};
+use crate::wire::OperationResult;
+
+pub enum KeySource {
+    Given,
+    /// Whoever holds the socket is the host itself.
+    Daemon,
+    Pinned(PathBuf),
+}
+
+pub struct Trust {
+    source: KeySource,
+    development: bool,
+    verifier: Mutex<Option<Arc<Verifier>>>,
+}
+
+impl Trust {
+    pub fn new(source: KeySource, given: Option<Verifier>, development: bool) -> Self {
+        let verifier = given.map(|verifier| Arc::new(verifier.development(development)));
+        Self { source, development, verifier: Mutex::new(verifier) }
+    }
+
+    /// Called before a dispatch too, so that trouble with keys shows before anything runs.
+    pub async fn verifier(&self, client: &Client) -> Result<Arc<Verifier>, Error> {
+        let mut held = self.verifier.lock().await;
+        if let Some(verifier) = &*held {
+            return Ok(verifier.clone());
+        }
+        let keys = match &self.source {
+            KeySource::Pinned(file) => match pinning::read(file)? {
+                Some(keys) => keys,
+                None => pinning::pin(file, listed_keys(client).await?)?,
+            },
+            _ => listed_keys(client).await?,
+        };
+        Ok(held.insert(Arc::new(Verifier::new(keys).development(self.development))).clone())
+    }
+
+    pub async fn verify(&self, client: &Client, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Error> {
+        let mut rejection = match self.verifier(client).await?.verify(raw, expected) {
+            Ok(result) => return Ok(result),
+            Err(rejection) => rejection,
+        };
+        match (rejection.rule, &self.source) {
+            // The daemon has restarted with a new key.
+            (Rule::Key, KeySource::Daemon) => {
+                self.verifier.lock().await.take();
+                return self.verifier(client).await?.verify(raw, expected).map_err(Error::Evidence);
+            }
+            (Rule::Key, KeySource::Pinned(file)) => {
+                rejection.detail += &format!("; if the service's keys have changed, add it to {}", file.display());
+            }
+            _ => {}
+        }
+        Err(Error::Evidence(rejection))
+    }
+}
+
+async fn listed_keys(client: &Client) -> Result<TrustedKeys, Error> {
+    TrustedKeys::from_listed(&client.keys().await?).map_err(|error| Error::Protocol(format!("the key list {error}")))
+}
