@@ -18,6 +18,9 @@ mod cli;
 mod config;
 #[cfg(feature = "appliance")]
 mod daemon;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 #[cfg(feature = "appliance")]
 mod host;
 #[cfg(feature = "appliance")]

@@ -1,0 +1,26 @@
+//! What the targets in `fuzz/` call: each parser of untrusted bytes, with what must hold of its answer.
+
+use std::sync::LazyLock;
+
+use crate::policy::admission::admit;
+use crate::policy::manifest::Manifest;
+use crate::wire::{Dispatch, Operation};
+
+static MANIFEST: LazyLock<Manifest> = LazyLock::new(Manifest::built_in);
+
+pub fn dispatch(body: &[u8]) {
+    let dispatch = match Dispatch::parse(body) {
+        Ok(submitted) => submitted.dispatch,
+        Err(error) => return assert!(!error.message.is_empty()),
+    };
+    let written = serde_json::to_vec(&dispatch).expect("a dispatch can be written");
+    let again = Dispatch::parse(&written).expect("what was accepted is accepted again").dispatch;
+    // An unknown operation's arguments may hold fractions, whose last digit need not survive.
+    assert!(again == dispatch || matches!(dispatch.operation, Operation::Unknown { .. }));
+    if let Ok(admitted) = admit(&MANIFEST, &dispatch, false, |_| None) {
+        let ceilings = MANIFEST.profiles[&admitted.kind.profile].limits;
+        assert!(admitted.limits.timeout_ms <= ceilings.timeout_ms);
+        assert!(admitted.limits.memory_max_bytes <= ceilings.memory_max_bytes);
+        assert!(admitted.program.is_none_or(|program| dispatch.allowed_executables.contains(&program)));
+    }
+}
