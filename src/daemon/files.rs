@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use crate::http::{Params, declared_length};
 use crate::store::{Staged, Store, StoreError};
-use crate::wire::{ApiError, Artifact, ArtifactPath, ErrorCode, RunKey};
+use crate::wire::{ApiError, Artifact, ArtifactPath, ErrorCode, RunKey, RunUsage};
 
 const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 const PIECE_BYTES: usize = 256 << 10;
@@ -46,7 +46,8 @@ pub fn routes(store: Arc<Store>) -> Router {
     Router::new()
         .route(RUN, delete(remove_run).with_state(artifacts.clone()))
         .route(&format!("{RUN}/artifacts"), get(list_artifacts).with_state(artifacts.clone()))
-        .route(&format!("{RUN}/artifacts/{{*path}}"), one_file().with_state(artifacts))
+        .route(&format!("{RUN}/artifacts/{{*path}}"), one_file().with_state(artifacts.clone()))
+        .route(&format!("{RUN}/usage"), get(usage).with_state(artifacts))
         .route(&format!("{RUN}/state"), get(list_state).with_state(state.clone()))
         .route(&format!("{RUN}/state/{{*path}}"), one_file().with_state(state))
 }
@@ -202,6 +203,11 @@ async fn remove(State(files): State<Files>, params: Params) -> Result<Json<Value
 async fn remove_run(State(files): State<Files>, params: Params) -> Result<Json<Value>, ApiError> {
     let run = params.run()?;
     files.blocking(move |store| store.remove_run(&run)).await.map(|()| Json(json!({})))
+}
+
+async fn usage(State(files): State<Files>, params: Params) -> Result<Json<RunUsage>, ApiError> {
+    let run = params.run()?;
+    files.blocking(move |store| store.run_usage(&run)).await.map(Json)
 }
 
 async fn list_artifacts(State(files): State<Files>, params: Params) -> Result<Response, ApiError> {

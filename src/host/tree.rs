@@ -254,3 +254,123 @@ pub fn remove(parent: BorrowedFd, name: &OsStr) -> io::Result<()> {
         Err(errno) => Err(errno.into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File, Permissions};
+    use std::os::unix::fs::{PermissionsExt, chown, symlink};
+    use std::os::unix::net::UnixListener;
+    use std::path::Path;
+
+    use nix::sys::stat::mkdirat;
+    use nix::unistd::{Uid, mkfifo, setfsuid};
+
+    use super::*;
+
+    /// Runs `test` in a new folder, on a thread that modes apply to even if the tests run as root.
+    fn as_ordinary_user(test: fn(&Path)) {
+        let folder = tempfile::tempdir_in("/tmp").unwrap();
+        let user = Uid::from_raw(65534);
+        let is_root = Uid::effective().is_root() && chown(folder.path(), Some(user.as_raw()), None).is_ok();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                if is_root {
+                    setfsuid(user);
+                }
+                test(folder.path());
+            });
+        });
+    }
+
+    #[test]
+    fn hostile_entries_go_and_what_they_point_to_stays() {
+        as_ordinary_user(|home| {
+            let (top, outside) = (home.join("top"), home.join("outside"));
+            fs::create_dir(&outside).unwrap();
+            fs::write(outside.join("canary"), "alive").unwrap();
+            fs::set_permissions(&outside, Permissions::from_mode(0o500)).unwrap();
+            for mode in [0o000, 0o100, 0o200, 0o400, 0o500, 0o600] {
+                let folder = top.join(format!("mode{mode:o}/inner"));
+                fs::create_dir_all(&folder).unwrap();
+                symlink(&outside, folder.join("link")).unwrap();
+                fs::hard_link(outside.join("canary"), folder.join("hard")).unwrap();
+                mkfifo(&folder.join("fifo"), Mode::empty()).unwrap();
+                UnixListener::bind(folder.join("socket")).unwrap();
+                fs::write(folder.join(OsStr::from_bytes(b"\xff\n")), "").unwrap();
+                fs::set_permissions(&folder, Permissions::from_mode(mode)).unwrap();
+                fs::set_permissions(folder.parent().unwrap(), Permissions::from_mode(mode)).unwrap();
+            }
+            let opened = File::open(&top).unwrap();
+            fs::set_permissions(&top, Permissions::from_mode(0o000)).unwrap();
+            assert_eq!(fs::read_dir(&top).unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+
+            empty(opened.as_fd()).unwrap();
+            assert_eq!(fs::read_dir(&top).unwrap().count(), 0);
+            assert_eq!(fs::read(outside.join("canary")).unwrap(), b"alive");
+            assert_eq!(fs::metadata(&outside).unwrap().permissions().mode() & 0o777, 0o500);
+            fs::set_permissions(&outside, Permissions::from_mode(0o700)).unwrap();
+        });
+    }
+
+    #[test]
+    fn a_tree_deeper_than_any_stack_or_descriptor_table_goes() {
+        let home = tempfile::tempdir().unwrap();
+        let top = File::open(home.path()).unwrap();
+        let mut here = top.as_fd().try_clone_to_owned().unwrap();
+        for _ in 0..10_000 {
+            mkdirat(&here, "d", Mode::S_IRWXU).unwrap();
+            here = openat(&here, "d", FOLDER, Mode::empty()).unwrap();
+        }
+        drop(here);
+        let small_stack = std::thread::Builder::new().stack_size(128 << 10);
+        small_stack.spawn(move || remove(top.as_fd(), OsStr::new("d"))).unwrap().join().unwrap().unwrap();
+        assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn remove_takes_any_kind_of_entry_or_none() {
+        let home = tempfile::tempdir().unwrap();
+        fs::create_dir_all(home.path().join("kept/inner")).unwrap();
+        fs::create_dir(home.path().join("folder")).unwrap();
+        fs::write(home.path().join("file"), "").unwrap();
+        symlink("kept", home.path().join("link")).unwrap();
+        for name in ["folder", "file", "link", "absent"] {
+            remove(File::open(home.path()).unwrap().as_fd(), OsStr::new(name)).unwrap();
+        }
+        assert_eq!(fs::read_dir(home.path()).unwrap().count(), 1);
+        assert!(home.path().join("kept/inner").exists());
+    }
+
+    #[test]
+    fn another_mount_is_not_entered() {
+        let error = open_folder(File::open("/").unwrap().as_fd(), OsStr::new("proc"), Modes::Keep).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(Errno::EXDEV as i32));
+    }
+
+    #[test]
+    fn a_walk_stops_when_its_folder_is_moved_away() {
+        struct Mover<'a>(&'a Path);
+
+        impl Visitor for Mover<'_> {
+            type Error = io::Error;
+
+            fn visit(&mut self, entry: &Entry) -> io::Result<bool> {
+                if entry.path == b"inner/file" {
+                    fs::rename(self.0.join("top/inner"), self.0.join("inner"))?;
+                }
+                Ok(true)
+            }
+
+            fn leave(&mut self, _: &Entry, _: io::Result<()>) -> io::Result<()> {
+                panic!("the walk went on outside its top")
+            }
+        }
+
+        let home = tempfile::tempdir().unwrap();
+        fs::create_dir_all(home.path().join("top/inner")).unwrap();
+        fs::write(home.path().join("top/inner/file"), "").unwrap();
+        let top = File::open(home.path().join("top")).unwrap();
+        let error = walk(top.as_fd(), Modes::Keep, &mut Mover(home.path())).unwrap_err();
+        assert!(error.to_string().contains("moved"), "{error}");
+    }
+}

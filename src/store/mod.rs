@@ -11,6 +11,9 @@ mod index;
 mod inputs;
 mod state;
 mod state_files;
+mod state_usage;
+#[cfg(test)]
+mod tests;
 
 use std::fs::{self, File};
 use std::io;
@@ -32,7 +35,7 @@ use state::States;
 pub use state::{StateHost, StateLease};
 
 use crate::config::StoreLimits;
-use crate::wire::{Artifact, ArtifactPath, RunKey};
+use crate::wire::{Artifact, ArtifactPath, RunKey, RunUsage};
 
 /// Bounds the memory that one list of paths takes.
 const PATHS_MAX_BYTES: usize = 16 << 20;
@@ -84,6 +87,13 @@ impl Store {
             Ok(StoreUsage { runs: count(row, 0)?, files: count(row, 1)?, bytes: count(row, 2)? })
         });
         totals.inspect_err(|error| tracing::error!(%error, "cannot read the index")).ok().flatten().unwrap_or_default()
+    }
+
+    /// What one run holds, its state included. Asking is no use of the run, and never waits for its state.
+    pub fn run_usage(&self, run: &RunKey) -> Result<RunUsage, StoreError> {
+        let held = index::holding(&self.index.read(), run)?.unwrap_or_default();
+        let state = self.states.usage(run)?;
+        Ok(RunUsage { bytes: held.bytes + state.bytes, files: held.files + state.files })
     }
 
     pub fn stage(&self) -> Result<Staged, StoreError> {

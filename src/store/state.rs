@@ -12,11 +12,11 @@ use nix::sys::stat::{Mode, fstat, mkdirat};
 use nix::unistd::{fchown, fsync};
 
 use super::index::{self, Index, Queries, Write, count};
-use super::{Store, StoreError, lock, now_ms, private_folder};
+use super::{Store, StoreError, lock, now_ms, private_folder, state_usage};
 use crate::host::tree::{self, Modes};
 use crate::policy::Root;
 use crate::policy::limits::{ProfileLimits, Quota};
-use crate::wire::{Digest, RunKey};
+use crate::wire::{Digest, RunKey, RunUsage};
 
 /// What the host does for a state folder.
 pub trait StateHost: Send + Sync {
@@ -88,6 +88,19 @@ impl States {
         action(&lease)
     }
 
+    fn row(&self, name: &str) -> rusqlite::Result<Option<Recorded>> {
+        self.index.read().one("SELECT used_ms, max_bytes, max_files FROM states WHERE name = ?", [name], |row| {
+            Ok(Recorded { used_ms: row.get(0)?, quota: Quota { bytes: count(row, 1)?, files: count(row, 2)? } })
+        })
+    }
+
+    pub fn usage(&self, run: &RunKey) -> Result<RunUsage, StoreError> {
+        let name = index::run_name(run);
+        let Some(Recorded { quota, .. }) = self.row(&name)? else { return Ok(RunUsage::default()) };
+        let folder = tree::open_folder(self.top.as_fd(), OsStr::new(&folder_name(&name)), Modes::Keep);
+        Ok(folder.map(|folder| state_usage::measure(folder.as_fd(), quota)).unwrap_or_default())
+    }
+
     /// Removes the states last used by `used_by_ms`, and says whether none had to be left.
     pub fn expire(self: &Arc<Self>, used_by_ms: i64) -> Result<bool, StoreError> {
         let sql = "SELECT name FROM states WHERE used_ms <= ?";
@@ -106,6 +119,11 @@ impl States {
         }
         Ok(all_removed)
     }
+}
+
+/// Two ids together can be longer than a file's name may be, so a folder has their hash for a name.
+fn folder_name(run_name: &str) -> String {
+    Digest::of(run_name).as_str().trim_start_matches("sha256:").to_owned()
 }
 
 fn busy() -> StoreError {
@@ -132,9 +150,8 @@ pub struct StateLease {
 }
 
 impl StateLease {
-    /// Two ids together can be longer than a file's name may be, so the folder has their hash for a name.
     fn folder_name(&self) -> String {
-        Digest::of(&self.name).as_str().trim_start_matches("sha256:").to_owned()
+        folder_name(&self.name)
     }
 
     pub fn path(&self) -> PathBuf {
@@ -183,16 +200,9 @@ impl StateLease {
         Ok(quota.or(ProfileLimits::default().quota(Root::State)).unwrap_or_default())
     }
 
-    fn row(&self) -> rusqlite::Result<Option<Recorded>> {
-        let sql = "SELECT used_ms, max_bytes, max_files FROM states WHERE name = ?";
-        self.states.index.read().one(sql, [&self.name], |row| {
-            Ok(Recorded { used_ms: row.get(0)?, quota: Quota { bytes: count(row, 1)?, files: count(row, 2)? } })
-        })
-    }
-
     /// A removal that was cut short is finished first, so that nobody sees half a state.
     fn live_row(&self) -> Result<Option<Recorded>, StoreError> {
-        match self.row()? {
+        match self.states.row(&self.name)? {
             Some(Recorded { used_ms: 0, .. }) => self.finish_removal().map(|()| None),
             row => Ok(row),
         }
@@ -200,7 +210,7 @@ impl StateLease {
 
     /// Removes the folder if its row is marked as deleted.
     pub(super) fn finish_removal(&self) -> Result<(), StoreError> {
-        if self.row()?.is_none_or(|row| row.used_ms != 0) {
+        if self.states.row(&self.name)?.is_none_or(|row| row.used_ms != 0) {
             return Ok(());
         }
         match self.open_folder() {

@@ -186,6 +186,14 @@ pub struct ArtifactList {
     pub artifacts: Vec<Artifact>,
 }
 
+/// `GET RUN/usage`: a run's artifacts, logs and state together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct RunUsage {
+    pub bytes: u64,
+    pub files: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Stream {
