@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    ApiError, Artifact, Digest, Encoding, Network, OpId, OperationResult, OrgId, RunId, SandboxPath, Unenforced, json,
+    ApiError, Artifact, Digest, Encoding, Network, OpId, OperationResult, OrgId, RunId, SandboxPath, Skipped,
+    Unenforced, json,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -184,6 +185,9 @@ pub struct OpStatus {
 #[non_exhaustive]
 pub struct ArtifactList {
     pub artifacts: Vec<Artifact>,
+    /// The entries of a state that are not listed, such as symlinks, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Skipped>,
 }
 
 /// `GET RUN/usage`: a run's artifacts, logs and state together.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     ArtifactList, CancelAnswer, CancelScope, Dispatch, ErrorBody, Health, Keys, ManifestView, OpStatus,
-    OperationResult, Skipped, StreamLine,
+    OperationResult, RunUsage, StreamLine,
 };
 
 /// Every body of the protocol, under `$defs`.
@@ -24,8 +24,8 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<CancelAnswer>(),
         generator.subschema_for::<OpStatus>(),
         generator.subschema_for::<ArtifactList>(),
+        generator.subschema_for::<RunUsage>(),
     ];
-    generator.subschema_for::<Skipped>();
     json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Sandbox Supervisor protocol",
