@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::Root;
 use super::limits::ProfileLimits;
 use super::manifest::{Handler, Manifest, OperationEntry, PROBE_PATH, Profile, split_probe};
+use super::{Root, egress};
 use crate::wire::{ApiError, Dispatch, Network, Reason, SandboxPath};
 
 /// Why an operation did not end `ok`, and what to change. The message holds no host path.
@@ -72,6 +72,7 @@ pub fn admit<'a>(
         check_approved(path, &kind, profile, expanded)?;
     }
     check_network(dispatch, entry, name, profile)?;
+    check_egress(dispatch, name, profile)?;
     Ok(Admitted { kind, limits: profile.limits.narrowed(dispatch, streamed), program })
 }
 
@@ -123,6 +124,14 @@ fn check_approved(
              `executables` (`executableRoots` for a file in the workspace)"
         ))),
     }
+}
+
+fn check_egress(dispatch: &Dispatch, name: &str, profile: &Profile) -> Result<(), Verdict> {
+    let Some(narrowed) = dispatch.operation.exec().and_then(|args| args.egress.as_deref()) else { return Ok(()) };
+    egress::effective_list(&profile.egress, Some(narrowed)).map(drop).map_err(|bad| {
+        let message = format!("args.{bad}; `profiles` shows the egress list of the profile {name}");
+        Verdict::new(Reason::NetworkNotPermitted, message)
+    })
 }
 
 fn check_network(dispatch: &Dispatch, entry: &OperationEntry, name: &str, profile: &Profile) -> Result<(), Verdict> {

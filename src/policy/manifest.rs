@@ -135,6 +135,7 @@ pub struct Profile {
     pub environment: BTreeMap<String, String>,
     #[serde(default = "only_off")]
     pub network: Vec<Network>,
+    /// Where `proxy-only` may connect: `host:port` or `*.domain:port`.
     #[serde(default)]
     pub egress: Vec<String>,
     /// Loopback, private or link-local ranges that a listed name may resolve to.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod admission;
+pub mod egress;
 pub mod forbidden;
 pub mod limits;
 pub mod manifest;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::manifest::{Handler, MANIFEST_VERSION, Manifest, OperationEntry, Profile, Runtime};
 use super::mistake::{Mistake, require};
-use super::{Root, forbidden};
+use super::{Root, egress, forbidden};
 use crate::wire::{DEFAULT_PROFILE, Network, SandboxPath, check_id};
 
 /// The supervisor makes these itself, so a runtime cannot put anything at or under them.
@@ -105,6 +105,8 @@ fn validate_profile(at: &str, profile: &Profile) -> Result<(), Mistake> {
         )?;
     }
     require(!profile.network.is_empty(), format_args!("{at}.network"), "must hold `off`, `proxy-only` or both")?;
+    egress::parse_list(&profile.egress)
+        .map_err(|bad| Mistake::new(format!("{at}.egress[{}]", bad.index), bad.rule.to_string()))?;
     validate_environment(at, &profile.environment)?;
     profile.limits.validate(&format!("{at}.limits"))
 }

@@ -11,6 +11,7 @@ use super::{
 
 pub const BODY_MAX_BYTES: usize = 8 << 20;
 pub const ALLOWED_EXECUTABLES_MAX: usize = 8192;
+pub const EGRESS_RULES_MAX: usize = 1024;
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
 pub const DEFAULT_STDIO_MAX_BYTES: u64 = 262_144;
 pub const DEFAULT_PROFILE: &str = "default";
@@ -255,8 +256,22 @@ fn check_argv(argv: &[String]) -> Result<(), ApiError> {
     require(total <= ARGV_MAX_BYTES, "args.argv", "must be at most 1 MiB in all")
 }
 
+/// The form alone. Admission normalises each host and holds it against the profile's list.
+fn check_egress(rules: &[String]) -> Result<(), ApiError> {
+    require(rules.len() <= EGRESS_RULES_MAX, "args.egress", "must hold at most 1024 entries")?;
+    let has_form = |rule: &String| {
+        let parts = rule.rsplit_once(':').filter(|(host, _)| !host.is_empty() && !host.contains('/'));
+        parts.is_some_and(|(_, port)| port.parse::<std::num::NonZeroU16>().is_ok())
+    };
+    match rules.iter().position(|rule| !has_form(rule)) {
+        Some(index) => Err(ApiError::invalid(format!("args.egress[{index}]"), "must be host:port or *.domain:port")),
+        None => Ok(()),
+    }
+}
+
 fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
     check_argv(&args.argv)?;
+    check_egress(args.egress.as_deref().unwrap_or_default())?;
     check_encoded("args.stdin", args.stdin.as_deref().unwrap_or(""), args.stdin_encoding)?;
     require(args.stdin.is_none() || args.stdin_from.is_none(), "args.stdinFrom", "cannot be given with stdin")?;
     let in_workspace = args.cwd.as_ref().is_none_or(|cwd| cwd.is_within("/workspace"));

@@ -1,0 +1,164 @@
+//! Links, addresses and routes of one network namespace.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use ipnet::Ipv4Net;
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
+use rtnetlink::packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVeth, LinkAttribute, LinkMessage, State,
+};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
+use rtnetlink::{AddressMessageBuilder, LinkUnspec, LinkVeth};
+
+use super::lease::LEASE_PREFIX;
+use super::netlink::Netlink;
+
+const DUMP_TRIES: usize = 8;
+/// Wider routes, such as a VPN's two halves of the internet, are default routes: they claim no range.
+const NARROWEST_DEFAULT_ROUTE: u8 = 7;
+
+pub struct Routing(Netlink);
+
+pub struct LinkState {
+    pub index: u32,
+    pub name: String,
+    pub carries_traffic: bool,
+}
+
+/// A network that an address or a route claims.
+pub struct Claim {
+    pub kind: &'static str,
+    pub network: Ipv4Net,
+    pub link: Option<u32>,
+}
+
+impl Routing {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(NETLINK_ROUTE).map(Self)
+    }
+
+    /// Makes a veth pair whose second end is born in `peer_namespace`. Both ends are down.
+    pub fn add_veth(&mut self, name: &str, host: Ipv4Addr, peer: &str, peer_namespace: BorrowedFd) -> io::Result<()> {
+        let other_end = LinkUnspec::new_with_name(peer).setns_by_fd(peer_namespace.as_raw_fd()).build();
+        // udev replaces a hardware address that the kernel picked, which would cut the link in mid-operation.
+        let hardware_address = [&[0x02, 0x73][..], &host.octets()].concat();
+        let link = LinkVeth::new(name, peer)
+            .set_info_data(InfoData::Veth(InfoVeth::Peer(other_end)))
+            .address(hardware_address);
+        self.request(Message::NewLink(link.build()), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    }
+
+    /// Gives a link its address, and with it the route to its /30, and no IPv6 address. Then brings it up.
+    pub fn configure(&mut self, index: u32, address: Ipv4Addr) -> io::Result<()> {
+        let no_link_local = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
+        let link =
+            LinkUnspec::new_with_index(index).append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![no_link_local]));
+        match self.request(Message::SetLink(link.build()), NLM_F_ACK) {
+            Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => return Err(error),
+            _ => {}
+        }
+        let address = AddressMessageBuilder::<Ipv4Addr>::new().index(index).address(address, LEASE_PREFIX).build();
+        self.request(Message::NewAddress(address), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL)?;
+        self.request(Message::SetLink(LinkUnspec::new_with_index(index).up().build()), NLM_F_ACK).map(drop)
+    }
+
+    /// Removes a link with its peer, its addresses and its routes. One that is gone already is no error.
+    pub fn delete_link(&mut self, index: u32) -> io::Result<()> {
+        unless_missing(self.request(Message::DelLink(LinkUnspec::new_with_index(index).build()), NLM_F_ACK)).map(drop)
+    }
+
+    pub fn link_named(&mut self, name: &str) -> io::Result<Option<LinkState>> {
+        self.link(LinkUnspec::new_with_name(name).build())
+    }
+
+    pub fn link_at(&mut self, index: u32) -> io::Result<Option<LinkState>> {
+        self.link(LinkUnspec::new_with_index(index).build())
+    }
+
+    fn link(&mut self, selector: LinkMessage) -> io::Result<Option<LinkState>> {
+        let found = unless_missing(self.request(Message::GetLink(selector), NLM_F_ACK))?;
+        Ok(found.into_iter().find_map(|message| match message {
+            Message::NewLink(link) => Some(LinkState {
+                index: link.header.index,
+                carries_traffic: link.attributes.contains(&LinkAttribute::OperState(State::Up)),
+                name: link.attributes.into_iter().find_map(|attribute| match attribute {
+                    LinkAttribute::IfName(name) => Some(name),
+                    _ => None,
+                })?,
+            }),
+            _ => None,
+        }))
+    }
+
+    /// Every IPv4 address, and every IPv4 route of any table but the default ones.
+    pub fn claims(&mut self) -> io::Result<Vec<Claim>> {
+        let (mut addresses, mut routes) = (AddressMessage::default(), RouteMessage::default());
+        addresses.header.family = AddressFamily::Inet;
+        routes.header.address_family = AddressFamily::Inet;
+        let mut listed = self.request(Message::GetAddress(addresses), NLM_F_DUMP)?;
+        listed.extend(self.request(Message::GetRoute(routes), NLM_F_DUMP)?);
+        Ok(listed
+            .iter()
+            .filter_map(|message| match message {
+                Message::NewAddress(address) => address_claim(address),
+                Message::NewRoute(route) => route_claim(route),
+                _ => None,
+            })
+            .collect())
+    }
+
+    fn request(&mut self, message: Message, flags: u16) -> io::Result<Vec<Message>> {
+        let mut request = NetlinkMessage::from(message);
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        let mut answer = self.0.exchange(&bytes)?;
+        for _ in 1..DUMP_TRIES {
+            if answer.interrupted {
+                answer = self.0.exchange(&bytes)?;
+            }
+        }
+        let parse = |bytes: &Vec<u8>| match NetlinkMessage::deserialize(bytes).map_err(io::Error::other)?.payload {
+            NetlinkPayload::InnerMessage(message) => Ok(message),
+            _ => Err(io::Error::other("the kernel sent an unexpected netlink message")),
+        };
+        answer.messages.iter().map(parse).collect()
+    }
+}
+
+fn unless_missing(answer: io::Result<Vec<Message>>) -> io::Result<Vec<Message>> {
+    match answer {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(Vec::new()),
+        other => other,
+    }
+}
+
+fn address_claim(message: &AddressMessage) -> Option<Claim> {
+    let address = message.attributes.iter().find_map(|attribute| match attribute {
+        AddressAttribute::Local(IpAddr::V4(address)) => Some(*address),
+        _ => None,
+    })?;
+    let network = Ipv4Net::new(address, message.header.prefix_len).ok()?;
+    Some(Claim { kind: "address", network, link: Some(message.header.index) })
+}
+
+fn route_claim(message: &RouteMessage) -> Option<Claim> {
+    let (mut destination, mut link) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(RouteAddress::Inet(address)) => destination = Some(*address),
+            RouteAttribute::Oif(index) => link = Some(*index),
+            _ => {}
+        }
+    }
+    let network = Ipv4Net::new(destination?, message.header.destination_prefix_length).ok()?;
+    (network.prefix_len() > NARROWEST_DEFAULT_ROUTE).then_some(Claim { kind: "route", network, link })
+}
