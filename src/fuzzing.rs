@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 
 use crate::policy::admission::admit;
+use crate::policy::egress::Target;
 use crate::policy::manifest::Manifest;
+use crate::proxy::request;
 use crate::wire::{Dispatch, Operation};
 
 static MANIFEST: LazyLock<Manifest> = LazyLock::new(Manifest::built_in);
@@ -22,5 +24,18 @@ pub fn dispatch(body: &[u8]) {
         assert!(admitted.limits.timeout_ms <= ceilings.timeout_ms);
         assert!(admitted.limits.memory_max_bytes <= ceilings.memory_max_bytes);
         assert!(admitted.program.is_none_or(|program| dispatch.allowed_executables.contains(&program)));
+    }
+}
+
+pub fn proxy_request(head: &[u8]) {
+    request::chunk_size(head);
+    request::trailers(head);
+    let Ok(parsed) = request::parse(head) else { return };
+    assert_eq!(Target::parse(&parsed.target.to_string(), None).as_ref(), Ok(&parsed.target));
+    let Some(plain) = parsed.plain.filter(|_| parsed.host_agrees) else { return };
+    // What is sent on must mean the same to the next reader. It has up to two more headers, which may be too many.
+    if head.iter().filter(|byte| **byte == b'\n').count() < 250 {
+        let again = request::parse(&plain.head(Some(""))).expect("what is sent on can be read");
+        assert_eq!(again, request::Request { target: parsed.target, host_agrees: true, plain: Some(plain) });
     }
 }

@@ -30,6 +30,8 @@ mod plan;
 #[cfg(feature = "appliance")]
 mod policy;
 #[cfg(feature = "appliance")]
+mod proxy;
+#[cfg(feature = "appliance")]
 mod store;
 #[cfg(feature = "appliance")]
 #[allow(unsafe_code)]

@@ -1,6 +1,7 @@
 //! The command line. Each command has a module with its `Args` and a `main`.
 
 mod logging;
+mod proxy;
 mod validate;
 mod verify;
 
@@ -18,6 +19,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve the egress proxy, through which proxy-only operations reach the network
+    Proxy(proxy::Args),
     /// Check a configuration and a manifest without serving
     Validate(validate::Args),
     /// Check a result against trusted keys, and say why if it fails
@@ -26,6 +29,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Proxy(args) => proxy::main(&args),
         Command::Validate(args) => validate::main(&args),
         Command::Verify(args) => verify::main(&args),
     };

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod proxy;
 mod sections;
 mod services;
 
@@ -12,6 +13,7 @@ use anyhow::Context;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
+pub use proxy::*;
 pub use sections::*;
 pub use services::*;
 
@@ -50,6 +52,7 @@ pub struct Config {
     pub disk: Disk,
     pub store: StoreLimits,
     pub network: NetworkConfig,
+    pub proxy: ProxyConfig,
     /// Tokens, trusted keys and cutover records. The services only read it.
     pub control_dir: PathBuf,
     pub worker: WorkerConfig,
@@ -74,6 +77,7 @@ impl Default for Config {
             disk: Disk::default(),
             store: StoreLimits::default(),
             network: NetworkConfig::default(),
+            proxy: ProxyConfig::default(),
             control_dir: DEFAULT_CONTROL_DIR.into(),
             worker: WorkerConfig::default(),
             gateway: GatewayConfig::default(),
@@ -147,6 +151,7 @@ impl Config {
         self.store.validate()?;
         self.worker.validate()?;
         self.gateway.validate()?;
+        self.proxy.validate()?;
         self.network.validate()
     }
 }

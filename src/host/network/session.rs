@@ -17,7 +17,9 @@ use tokio::task::JoinHandle;
 use crate::policy::egress::handoff::{ANY_HOST, Grant, Hello, RECORDS_MAX, Report, VERSION, to_line};
 use crate::wire::EgressRecord;
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// Shorter, because health must answer while the proxy hangs.
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const LINE_MAX_BYTES: usize = 1024;
 /// Both kinds of record, each with one more for the overflow.
 const LIST_MAX: usize = 2 * (RECORDS_MAX + 1);
@@ -76,9 +78,10 @@ impl Drop for Session {
 fn greet(endpoint: &Path, grant: Option<Grant>, descriptors: &[i32]) -> io::Result<UnixStream> {
     let mut control =
         UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
+    let timeout = if grant.is_some() { ANSWER_TIMEOUT } else { PING_TIMEOUT };
     // Set before connecting, which waits if a stopped proxy's backlog is full.
-    control.set_write_timeout(Some(ANSWER_TIMEOUT))?;
-    control.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+    control.set_write_timeout(Some(timeout))?;
+    control.set_read_timeout(Some(timeout))?;
     socket::connect(control.as_raw_fd(), &UnixAddr::new(endpoint)?)?;
     let hello = to_line(&Hello { version: VERSION, grant });
     let (data, rights) = ([IoSlice::new(&hello)], [ControlMessage::ScmRights(descriptors)]);

@@ -1,0 +1,126 @@
+//! One operation's decisions. Equal ones share a record, and the list is bounded.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::Notify;
+
+use crate::policy::egress::Target;
+use crate::policy::egress::handoff::{ANY_HOST, RECORDS_MAX, Report, to_line};
+use crate::wire::EgressRecord;
+
+#[derive(Default)]
+pub struct Journal {
+    entries: Mutex<Vec<(Decision, Arc<Traffic>)>>,
+    grown: Notify,
+}
+
+/// Bytes sent to the origin, and bytes passed on from it.
+#[derive(Default)]
+pub struct Traffic {
+    pub up: AtomicU64,
+    pub down: AtomicU64,
+}
+
+#[derive(PartialEq)]
+struct Decision {
+    /// `None` for a request that names none, and for all that no longer fit.
+    target: Option<Target>,
+    allowed: bool,
+    reason: Option<&'static str>,
+}
+
+impl Journal {
+    pub fn record(&self, target: Option<&Target>, allowed: bool, reason: Option<&'static str>) -> Arc<Traffic> {
+        let mut entries = self.entries();
+        let mut decision = Decision { target: target.cloned(), allowed, reason };
+        let is_full = entries.iter().filter(|(known, _)| known.allowed == allowed).count() >= RECORDS_MAX;
+        if is_full && entries.iter().all(|(known, _)| *known != decision) {
+            decision = Decision { target: None, allowed, reason: Some("too_many_records") };
+        }
+        if let Some((_, traffic)) = entries.iter().find(|(known, _)| *known == decision) {
+            return Arc::clone(traffic);
+        }
+        let traffic = Arc::default();
+        entries.push((decision, Arc::clone(&traffic)));
+        self.grown.notify_one();
+        traffic
+    }
+
+    pub async fn grown(&self) {
+        self.grown.notified().await;
+    }
+
+    /// The lines that bring a reader up to date. `reported` holds the counts that it has for each record.
+    pub fn changes_since(&self, reported: &mut Vec<(u64, u64)>) -> Vec<u8> {
+        let mut lines = Vec::new();
+        let entries = self.entries();
+        let counts: Vec<_> = entries
+            .iter()
+            .map(|(_, traffic)| (traffic.up.load(Ordering::Relaxed), traffic.down.load(Ordering::Relaxed)))
+            .collect();
+        for (place, ((decision, _), count)) in entries.iter().zip(&counts).enumerate() {
+            if reported.get(place) != Some(count) {
+                lines.extend(to_line(&Report::Record(place, decision.to_record(*count))));
+            }
+        }
+        *reported = counts;
+        lines
+    }
+
+    fn entries(&self) -> MutexGuard<'_, Vec<(Decision, Arc<Traffic>)>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Decision {
+    fn to_record(&self, (bytes_up, bytes_down): (u64, u64)) -> EgressRecord {
+        let (host, port) =
+            self.target.as_ref().map_or((ANY_HOST.to_owned(), 0), |target| (target.host.to_string(), target.port));
+        EgressRecord { host, port, allowed: self.allowed, reason: self.reason.map(str::to_owned), bytes_up, bytes_down }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn target(name: &str) -> Target {
+        Target::parse(name, Some(443)).unwrap()
+    }
+
+    fn changes(journal: &Journal, reported: &mut Vec<(u64, u64)>) -> Vec<(usize, EgressRecord)> {
+        let lines = journal.changes_since(reported);
+        let reports = serde_json::Deserializer::from_slice(&lines).into_iter();
+        reports
+            .map(|report| match report.unwrap() {
+                Report::Record(place, record) => (place, record),
+                other => panic!("{other:?}"),
+            })
+            .collect()
+    }
+
+    #[test]
+    fn equal_decisions_add_up_and_only_changes_are_reported() {
+        let (journal, mut reported) = (Journal::default(), Vec::new());
+        journal.record(Some(&target("a.test")), false, Some("not_listed"));
+        journal.record(Some(&target("b.test")), true, None).up.fetch_add(3, Ordering::Relaxed);
+        assert_eq!(changes(&journal, &mut reported).len(), 2);
+        journal.record(Some(&target("B.test.")), true, None).up.fetch_add(4, Ordering::Relaxed);
+        let [(place, record)] = &changes(&journal, &mut reported)[..] else { panic!("not one change") };
+        assert_eq!((*place, record.host.as_str(), record.bytes_up), (1, "b.test", 7));
+    }
+
+    #[test]
+    fn a_flood_of_refusals_is_bounded_and_hides_nothing_that_was_allowed() {
+        let journal = Journal::default();
+        for number in 0..4 * RECORDS_MAX {
+            journal.record(Some(&target(&format!("h{number}.test"))), false, Some("not_listed"));
+        }
+        journal.record(Some(&target("allowed.test")), true, None);
+        let records = changes(&journal, &mut Vec::new());
+        assert_eq!(records.len(), RECORDS_MAX + 2);
+        assert_eq!(records[RECORDS_MAX].1.reason.as_deref(), Some("too_many_records"));
+        assert_eq!(records[RECORDS_MAX + 1].1.host, "allowed.test");
+    }
+}
