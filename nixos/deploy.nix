@@ -19,8 +19,7 @@ let
 
   file =
     lines:
-    concatStringsSep "\n" ([ "# Rendered from nixos/ by scripts/render-units." ] ++ lines)
-    + "\n";
+    concatStringsSep "\n" ([ "# Rendered from nixos/ by scripts/render-units." ] ++ lines) + "\n";
 
   # As on NixOS, a list repeats its key.
   setting =

@@ -55,7 +55,9 @@ in
   };
 
   supervisor =
-    { drainSeconds ? 20 }:
+    {
+      drainSeconds ? 20,
+    }:
     {
       description = "Sandbox Supervisor";
       inherit wantedBy;
@@ -131,7 +133,9 @@ in
   };
 
   worker =
-    { drainSeconds ? 30 }:
+    {
+      drainSeconds ? 30,
+    }:
     {
       description = "Sandbox Supervisor's worker";
       inherit wantedBy;
@@ -148,7 +152,9 @@ in
     };
 
   gateway =
-    { drainSeconds ? 30 }:
+    {
+      drainSeconds ? 30,
+    }:
     {
       description = "Sandbox Supervisor's gateway";
       inherit wantedBy;

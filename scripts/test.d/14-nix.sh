@@ -5,5 +5,7 @@ needs nix-instantiate
 mapfile -t files < <(sources '*.nix')
 nix-instantiate --store dummy:// --parse "${files[@]}" >/dev/null
 needs statix deadnix
-for file in "${files[@]}"; do statix check "$file"; done
+failed=0
+for file in "${files[@]}"; do statix check --format errfmt "$file" || failed=1; done
+((failed == 0))
 deadnix --fail "${files[@]}"

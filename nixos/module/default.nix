@@ -1,0 +1,11 @@
+# services.sandbox-supervisor. docs/nixos.md describes every option.
+{
+  imports = [
+    ./assertions.nix
+    ./configuration.nix
+    ./profiles.nix
+    ./proxy-only.nix
+    ./services.nix
+    ./supervisor.nix
+  ];
+}

@@ -1,0 +1,79 @@
+{
+  rustPlatform,
+  installShellFiles,
+  pkg-config,
+  libmnl,
+  libnftnl,
+  libseccomp,
+  bubblewrap,
+  programs,
+  policy,
+  # The build that the scenarios drive, with fault injection. Never deploy it.
+  withTestControls ? false,
+}:
+let
+  inherit (fromTOML (builtins.readFile ../../Cargo.toml)) package;
+in
+rustPlatform.buildRustPackage {
+  pname = package.name;
+  inherit (package) version;
+
+  src = import ./source.nix [
+    "Cargo.lock"
+    "Cargo.toml"
+    "build.rs"
+    "clients/vectors"
+    "policy"
+    "src"
+  ];
+  cargoLock.lockFile = ../../Cargo.lock;
+
+  nativeBuildInputs = [
+    installShellFiles
+    pkg-config
+  ];
+  buildInputs = [
+    libmnl
+    libnftnl
+    libseccomp
+  ];
+
+  # The build embeds these programs, and records this bubblewrap's path and hash as its pin.
+  env = {
+    SANDBOX_SUPERVISOR_ZIG_PROGRAMS = "${programs}/bin";
+    SANDBOX_SUPERVISOR_BWRAP = "${bubblewrap}/bin/bwrap";
+  };
+
+  buildType = if withTestControls then "debug" else "release";
+  buildFeatures = if withTestControls then [ "controls" ] else [ ];
+
+  doCheck = !withTestControls;
+  cargoTestFlags = [ "--lib" ];
+
+  postInstall = ''
+    for shell in bash fish zsh; do
+      "$out/bin/sandbox-supervisor" completions "$shell" >"sandbox-supervisor.$shell"
+    done
+    installShellCompletion sandbox-supervisor.{bash,fish,zsh}
+    "$out/bin/sandbox-supervisor" man pages
+    installManPage pages/*
+  '';
+
+  passthru = {
+    inherit
+      bubblewrap
+      programs
+      policy
+      withTestControls
+      ;
+  };
+
+  meta = {
+    inherit (package) description;
+    platforms = [
+      "aarch64-linux"
+      "x86_64-linux"
+    ];
+    mainProgram = "sandbox-supervisor";
+  };
+}

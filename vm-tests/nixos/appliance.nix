@@ -1,0 +1,35 @@
+# Every service and every shipped profile, on a data disk.
+{ pkgs, config, ... }:
+{
+  services.sandbox-supervisor = {
+    dataDevice = "/dev/disk/by-id/virtio-sandbox";
+    browser.enable = true;
+    worker.enable = true;
+    gateway.enable = true;
+    profiles = builtins.mapAttrs (_: _: { }) (import ../../nixos/module/shipped.nix pkgs);
+  };
+
+  virtualisation = {
+    emptyDiskImages = [
+      {
+        size = 8192;
+        driveConfig.deviceExtraOpts.serial = "sandbox";
+      }
+    ];
+    # A test machine mounts these in place of `fileSystems`.
+    fileSystems."/var/lib/sandbox-supervisor" = {
+      device = config.services.sandbox-supervisor.dataDevice;
+      fsType = "xfs";
+      options = [ "prjquota" ];
+      autoFormat = true;
+    };
+  };
+
+  users.users = {
+    insider = {
+      isNormalUser = true;
+      extraGroups = [ "sandbox-supervisor" ];
+    };
+    outsider.isNormalUser = true;
+  };
+}

@@ -1,0 +1,94 @@
+# What the QEMU guest offers the scenarios, on NixOS: they start daemons of their own under the module's unit.
+{
+  config,
+  lib,
+  pkgs,
+  packages,
+  ...
+}:
+let
+  cfg = config.services.sandbox-supervisor;
+  shipped = import ../../nixos/module/shipped.nix pkgs;
+
+  source = import ../../nixos/packages/source.nix [
+    "clients"
+    "deploy"
+    "examples"
+    "nixos"
+    "policy"
+    "vm-tests"
+  ];
+
+  tools = [
+    pkgs.curl
+    pkgs.file
+    pkgs.gcc
+    pkgs.gitMinimal
+    pkgs.gnumake
+    pkgs.jdk_headless
+    pkgs.jq
+    pkgs.nodejs
+    pkgs.openssl
+    pkgs.perl
+    (pkgs.python3.withPackages (python: [
+      python.cryptography
+      python.matplotlib
+      python.numpy
+      python.pip
+    ]))
+    pkgs.sqlite
+    pkgs.util-linux
+    pkgs.xz
+  ];
+
+  runScenarios = pkgs.writeShellScriptBin "run-scenarios" ''
+    export SANDBOX_SUPERVISOR_BIN=${lib.getExe (packages.default.override { withTestControls = true; })}
+    export SANDBOX_TEST_MANIFEST=${cfg.manifestFile}
+    export SANDBOX_TEST_UNITS=/etc/systemd/system
+    exec python3 -B ${source}/vm-tests/run --production "$@"
+  '';
+in
+{
+  services.sandbox-supervisor = {
+    browser.enable = true;
+    profiles = builtins.mapAttrs (_: _: { }) shipped // {
+      default.packages = tools ++ shipped.default.packages;
+    };
+  };
+
+  # The copies that the scenarios start are the only daemons.
+  systemd.services = {
+    sandbox-supervisor = {
+      wantedBy = lib.mkForce [ ];
+      wants = lib.mkForce [ ];
+    };
+    sandbox-supervisor-proxy.wantedBy = lib.mkForce [ ];
+  };
+
+  # The controls must see a connection succeed where the daemon's own rules are missing.
+  networking = {
+    firewall.enable = false;
+    nftables.tables.sandbox-supervisor.enable = false;
+  };
+
+  environment.systemPackages = tools ++ [
+    packages.bubblewrap
+    pkgs.e2fsprogs
+    runScenarios
+  ];
+
+  virtualisation = {
+    emptyDiskImages = [
+      {
+        size = 16384;
+        driveConfig.deviceExtraOpts.serial = "sandbox";
+      }
+    ];
+    fileSystems."/var/lib/sandbox" = {
+      device = "/dev/disk/by-id/virtio-sandbox";
+      fsType = "xfs";
+      options = [ "prjquota" ];
+      autoFormat = true;
+    };
+  };
+}
