@@ -1,13 +1,22 @@
 //! The command line. Each command has a module with its `Args` and a `main`.
 
+mod artifact;
+mod cancel;
 mod logging;
+mod manual;
+mod profiles;
+mod progress;
 mod proxy;
+mod run;
+mod service;
+mod transfer;
+mod units;
 mod validate;
 mod verify;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Runs hostile code in fresh sandboxes and returns signed evidence.
 #[derive(Parser)]
@@ -19,6 +28,21 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program in a sandbox, and act like it
+    Run(Box<run::Args>),
+    /// Run one dispatch from standard input and print its result, for smoke tests
+    #[command(long_flag = "run-json")]
+    RunJson(run::json::Args),
+    /// End a queued or running operation
+    Cancel(cancel::Args),
+    /// Store, fetch, list and remove a run's files
+    Artifact(artifact::Args),
+    /// Show what each profile allows
+    Profiles(profiles::Args),
+    /// Print a shell's completion script
+    Completions(manual::CompletionsArgs),
+    /// Write the manual pages
+    Man(manual::ManArgs),
     /// Serve the egress proxy, through which proxy-only operations reach the network
     Proxy(proxy::Args),
     /// Check a configuration and a manifest without serving
@@ -29,6 +53,13 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(&args),
+        Command::RunJson(args) => run::json::main(&args),
+        Command::Cancel(args) => cancel::main(args),
+        Command::Artifact(args) => artifact::main(args),
+        Command::Profiles(args) => profiles::main(&args),
+        Command::Completions(args) => manual::completions(&args, Cli::command()),
+        Command::Man(args) => manual::man(&args, Cli::command()),
         Command::Proxy(args) => proxy::main(&args),
         Command::Validate(args) => validate::main(&args),
         Command::Verify(args) => verify::main(&args),

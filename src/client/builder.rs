@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-use super::private::{PrivateDaemon, nothing_listens};
+use super::private::PrivateDaemon;
 use super::transport::{Endpoint, Transport};
 use super::trust::{KeySource, Trust};
-use super::{Client, Error, Shared, pinning};
+use super::{Client, Error, Shared, nothing_listens, pinning};
 use crate::verify::{TrustedKeys, Verifier};
 use crate::wire::DEFAULT_SOCKET;
 

@@ -81,14 +81,11 @@ fn refused_egress(result: &OperationResult) -> impl Iterator<Item = String> {
         let host = record.host.replace(|letter: char| !letter.is_ascii_graphic(), "?");
         let reason = record.reason.as_deref().unwrap_or("refused");
         let advice = match reason {
-            _ if reason.contains("metadata") => "no profile can allow a metadata address",
-            _ if reason.contains("private") => "name its address range in the profile's `privateRanges`",
-            _ if reason.contains("listed") || reason.contains("allowed") => {
-                "add it to the profile's `egress`, and to the operation's if it has one"
-            }
-            _ => "check the name, and that the proxy can reach it",
+            "not_listed" => "add it to the profile's `egress`, and to the operation's if it has one",
+            "private_address" => "name its address range in the profile's `privateRanges`",
+            _ => "no setting allows this",
         };
-        format!("the proxy did not connect to {host}:{} ({reason}); {advice}", record.port)
+        format!("the proxy refused {host}:{} ({reason}); {advice}", record.port)
     })
 }
 

@@ -44,6 +44,8 @@ pub use error::Error;
 pub use files::{Download, Files};
 pub use hints::Hint;
 pub use outcome::Outcome;
+pub(crate) use private::nothing_listens;
+pub(crate) use run::normal_path;
 pub use run::{Allow, Run};
 pub use stream::{Event, OutputStream};
 pub use transport::TransportError;

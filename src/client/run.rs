@@ -106,12 +106,12 @@ fn resolve(program: &str, cwd: &str, name: &str, profile: Option<&ProfileView>) 
     match profile.map(|profile| find_approved(profile, program)) {
         Some(Some(approved)) => Ok(approved.clone()),
         Some(None) if bare => Err(Error::ProgramNotFound { program: program.to_owned(), profile: name.to_owned() }),
-        _ => normal(if bare { "/usr/bin" } else { cwd }, program).parse().map_err(Error::invalid("program")),
+        _ => normal_path(if bare { "/usr/bin" } else { cwd }, program).parse().map_err(Error::invalid("program")),
     }
 }
 
 /// `path` as seen from `folder`, in lexical normal form.
-pub(super) fn normal(folder: &str, path: &str) -> String {
+pub(crate) fn normal_path(folder: &str, path: &str) -> String {
     let mut names = Vec::new();
     for name in folder.split('/').filter(|_| !path.starts_with('/')).chain(path.split('/')) {
         match name {

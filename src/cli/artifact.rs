@@ -1,0 +1,183 @@
+//! `artifact`: a run's files.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+
+use super::progress::Meter;
+use super::service::{self, DEFAULT_ORG, DEFAULT_RUN, Service, block_on, print, print_json};
+use super::transfer;
+use crate::client::{Files, Run};
+use crate::wire::{Artifact, ArtifactList, ArtifactPath, OrgId, RunId, RunKey};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Store a file, or all files of a folder
+    Put {
+        /// A file or a folder of this machine; `-` is standard input
+        source: PathBuf,
+        /// Its path in the run [default: the source's name]
+        #[arg(required_if_eq("source", "-"))]
+        path: Option<ArtifactPath>,
+        /// Mark it executable, whatever its mode here
+        #[arg(long)]
+        executable: bool,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Fetch a file, or all files of a folder
+    Get {
+        /// Its path in the run
+        path: ArtifactPath,
+        /// Where to save it; into an existing folder, under its own name
+        #[arg(default_value = "-")]
+        target: PathBuf,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// List the files
+    Ls {
+        /// Only this file or folder
+        path: Option<ArtifactPath>,
+        /// Print JSON, with each file's hash
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Remove files, or the whole run
+    Rm {
+        /// Their paths in the run
+        #[arg(required_unless_present = "all")]
+        paths: Vec<ArtifactPath>,
+        /// Remove all that the run holds, its state included
+        #[arg(long, conflicts_with_all = ["paths", "state"])]
+        all: bool,
+        #[command(flatten)]
+        place: Place,
+    },
+}
+
+#[derive(clap::Args)]
+struct Place {
+    /// The org; through a gateway, the token's
+    #[arg(long, default_value = DEFAULT_ORG)]
+    org: OrgId,
+    /// The run
+    #[arg(long, default_value = DEFAULT_RUN)]
+    run: RunId,
+    /// The run's lasting folder, in place of its artifacts
+    #[arg(long)]
+    state: bool,
+    #[command(flatten)]
+    service: Service,
+}
+
+impl Place {
+    async fn run(&self) -> anyhow::Result<Run> {
+        Ok(self.service.connect(service::Files::Lasting).await?.run(RunKey::new(self.org.clone(), self.run.clone())))
+    }
+
+    async fn files(&self) -> anyhow::Result<Files> {
+        self.run().await.map(|run| if self.state { run.state() } else { run.artifacts() })
+    }
+}
+
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    block_on(async {
+        // Ending here, and not by the signal, removes a half-written file.
+        tokio::select! {
+            done = act(args.action) => done.map(|()| ExitCode::SUCCESS),
+            Ok(()) = tokio::signal::ctrl_c() => Ok(ExitCode::from(130)),
+        }
+    })
+}
+
+async fn act(action: Action) -> anyhow::Result<()> {
+    match action {
+        Action::Put { source, path, executable, place } => put(&place, &source, path, executable).await,
+        Action::Get { path, target, place } => get(&place.files().await?, &path, &target).await,
+        Action::Ls { path, json, place } => {
+            let artifacts = listed(&place.files().await?, path.as_ref()).await?;
+            if json { print_json(&ArtifactList { artifacts, skipped: Vec::new() }) } else { print(table(&artifacts)) }
+        }
+        Action::Rm { all: true, place, .. } => Ok(place.run().await?.delete().await?),
+        Action::Rm { paths, place, .. } => {
+            let files = place.files().await?;
+            for path in paths {
+                files.delete(&path).await.with_context(|| format!("cannot remove {path}"))?;
+            }
+            Ok(())
+        }
+    }
+}
+
+async fn put(place: &Place, source: &Path, path: Option<ArtifactPath>, executable: bool) -> anyhow::Result<()> {
+    let path = path.map_or_else(|| transfer::name_of(source), Ok)?;
+    let stored = if source == "-" {
+        vec![transfer::upload_stream(&place.files().await?, &path, tokio::io::stdin(), executable).await?]
+    } else {
+        let mut uploads = transfer::plan(source, path)?;
+        uploads.sort_by(|left, right| left.path.cmp(&right.path));
+        uploads.iter_mut().for_each(|upload| upload.executable |= executable);
+        transfer::upload(&place.files().await?, &uploads).await?
+    };
+    print(table(&stored))
+}
+
+async fn get(files: &Files, path: &ArtifactPath, target: &Path) -> anyhow::Result<()> {
+    if target == "-" {
+        return match pour(files, path, tokio::io::stdout(), !io::stdout().is_terminal()).await {
+            Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => Ok(()),
+            poured => poured,
+        };
+    }
+    // A rename would replace /dev/null, or a pipe, with a file.
+    if target.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+        return pour(files, path, tokio::fs::OpenOptions::new().write(true).open(target).await?, true).await;
+    }
+    let artifacts = listed(files, Some(path)).await?;
+    let is_folder = target.is_dir() || target.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let name = path.as_str().rsplit('/').next().unwrap_or_default();
+    let top = if is_folder { target.join(name) } else { target.to_owned() };
+    let place = |artifact: &Artifact| match artifact.path.as_str().get(path.as_str().len() + 1..) {
+        Some(beneath) => top.join(beneath),
+        None => top.clone(),
+    };
+    transfer::download(files, &artifacts.iter().map(|artifact| (artifact, place(artifact))).collect::<Vec<_>>()).await
+}
+
+async fn pour(
+    files: &Files,
+    path: &ArtifactPath,
+    mut writer: impl tokio::io::AsyncWrite + Unpin,
+    with_progress: bool,
+) -> anyhow::Result<()> {
+    let download = files.download(path).await.with_context(|| format!("cannot fetch {path}"))?;
+    let (meter, total) = (Meter::default(), download.length());
+    let copying = transfer::copy(download, &mut writer, &meter);
+    if with_progress { meter.show_during("received", total, copying).await } else { copying.await }
+}
+
+async fn listed(files: &Files, beneath: Option<&ArtifactPath>) -> anyhow::Result<Vec<Artifact>> {
+    let mut artifacts = files.list().await?;
+    if let Some(path) = beneath {
+        artifacts.retain(|artifact| artifact.path.is_within(path.as_str()));
+        ensure!(!artifacts.is_empty(), "the run holds no {path}; --org and --run choose another");
+    }
+    Ok(artifacts)
+}
+
+fn table(artifacts: &[Artifact]) -> String {
+    let row =
+        |file: &Artifact| format!("{:>12} {} {}\n", file.bytes, if file.executable { 'x' } else { '-' }, file.path);
+    artifacts.iter().map(row).collect()
+}

@@ -1,0 +1,137 @@
+//! Follows one operation to its end: passes its output on, and cancels it when this command is told to stop.
+
+use std::io::ErrorKind;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::cli::service::note;
+use crate::client::{Client, Error, Event, Outcome};
+use crate::wire::{Dispatch, Stream};
+
+/// How long a cancelled operation may take to answer.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The command ends as if this signal had killed it.
+#[derive(Debug, thiserror::Error)]
+#[error("signal {0}")]
+pub struct Signalled(pub i32);
+
+pub struct Signals {
+    listeners: Vec<(i32, Signal)>,
+    received: Option<i32>,
+}
+
+impl Signals {
+    /// A signal that the parent had ignored, as `nohup` does, stays ignored.
+    pub fn listen() -> anyhow::Result<Self> {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+        let ignores_hangup = mask.is_some_and(|mask| mask & (1 << (libc::SIGHUP - 1)) != 0);
+        let wanted = [libc::SIGINT, libc::SIGTERM].into_iter().chain((!ignores_hangup).then_some(libc::SIGHUP));
+        let listeners = wanted.map(|number| Ok((number, signal(SignalKind::from_raw(number))?)));
+        Ok(Self { listeners: listeners.collect::<std::io::Result<_>>()?, received: None })
+    }
+
+    pub fn received(&self) -> Option<i32> {
+        self.received
+    }
+
+    async fn next(&mut self) -> i32 {
+        let arrived = std::future::poll_fn(|context| {
+            let mut listeners = self.listeners.iter_mut();
+            let ready =
+                listeners.find_map(|(number, listener)| listener.poll_recv(context).is_ready().then_some(*number));
+            ready.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
+        });
+        let number = arrived.await;
+        *self.received.get_or_insert(number)
+    }
+
+    /// Gives the job up at a signal.
+    pub async fn unless<T>(&mut self, job: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+        tokio::select! {
+            biased;
+            number = self.next() => Err(Signalled(number).into()),
+            outcome = job => outcome,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Delivery {
+    Streamed,
+    Inline,
+}
+
+/// A result of any status. At a signal it cancels and waits for the result; at a second one it leaves.
+pub async fn to_its_end(
+    client: &Client,
+    dispatch: &Dispatch,
+    delivery: Delivery,
+    signals: &mut Signals,
+) -> anyhow::Result<Outcome> {
+    let running = async {
+        match delivery {
+            Delivery::Streamed => relay(client, dispatch).await,
+            Delivery::Inline => Ok(client.dispatch(dispatch).await.or_else(Error::into_outcome)?),
+        }
+    };
+    cancelling_at_signal(client, dispatch, running, signals).await
+}
+
+pub async fn cancelling_at_signal(
+    client: &Client,
+    dispatch: &Dispatch,
+    running: impl Future<Output = anyhow::Result<Outcome>>,
+    signals: &mut Signals,
+) -> anyhow::Result<Outcome> {
+    let mut running = pin!(running);
+    let number = tokio::select! {
+        outcome = &mut running => return outcome,
+        number = signals.next() => number,
+    };
+    let cancelled = async {
+        let (outcome, ()) = tokio::join!(running, cancel(client, dispatch));
+        outcome
+    };
+    signals
+        .unless(async { tokio::time::timeout(CANCEL_PATIENCE, cancelled).await.map_err(|_| Signalled(number))? })
+        .await
+}
+
+async fn cancel(client: &Client, dispatch: &Dispatch) {
+    if let Err(error) = client.cancel(&dispatch.key()).await {
+        note(format_args!("cannot cancel {}, so it may run until its deadline: {error}", dispatch.id));
+    }
+}
+
+async fn relay(client: &Client, dispatch: &Dispatch) -> anyhow::Result<Outcome> {
+    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+    let mut events = client.stream(dispatch).await?;
+    loop {
+        let written = match events.next().await.transpose().context("the stream ended without a result")? {
+            Ok(Event::Output(Stream::Stdout, bytes)) => write(&mut stdout, &bytes).await,
+            Ok(Event::Output(Stream::Stderr, bytes)) => write(&mut stderr, &bytes).await,
+            Ok(Event::Finished(outcome)) => return Ok(*outcome),
+            Err(error) => return Ok(error.into_outcome()?),
+        };
+        // Nobody reads any more, which would have ended the program too.
+        if let Err(error) = written {
+            drop(events);
+            cancel(client, dispatch).await;
+            return Err(match error.kind() {
+                ErrorKind::BrokenPipe => Signalled(libc::SIGPIPE).into(),
+                _ => anyhow::Error::new(error).context("cannot pass the output on"),
+            });
+        }
+    }
+}
+
+async fn write(to: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> std::io::Result<()> {
+    to.write_all(bytes).await?;
+    to.flush().await
+}
