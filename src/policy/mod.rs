@@ -8,6 +8,8 @@ pub mod forbidden;
 pub mod limits;
 pub mod manifest;
 pub mod mistake;
+#[cfg(test)]
+mod properties;
 pub mod syscalls;
 mod validation;
 

@@ -8,6 +8,8 @@ mod error;
 mod id;
 pub(crate) mod json;
 mod path;
+#[cfg(all(test, feature = "appliance"))]
+pub(crate) mod properties;
 mod result;
 mod schema;
 mod status;
