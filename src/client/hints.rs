@@ -128,3 +128,74 @@ fn offline(result: &OperationResult, stderr: &str) -> Option<String> {
             .to_owned()
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::verify::tests::fixture::{assert_current, dispatch, key, patched, result_for, sign};
+
+    fn record(host: &str, reason: &str) -> Value {
+        json!({"host": host, "port": 443, "allowed": false, "reason": reason, "bytesUp": 0, "bytesDown": 0})
+    }
+
+    /// The result's changed fields, its stderr, and a part of each hint.
+    fn cases() -> Vec<(Value, &'static str, Vec<&'static str>)> {
+        let failed = || json!({"exitCode": 1});
+        let names_ls = || vec!["guess: /usr/bin/ls is not on"];
+        let egress = [
+            record("a.example", "not_listed"),
+            record("a.example", "not_listed"),
+            record("b\u{1b}é", "private_address"),
+        ];
+        let many: Vec<_> = (0..9).map(|index| record(&format!("{index}.example"), "host_mismatch")).collect();
+        vec![
+            (failed(), "Traceback", vec![]),
+            (json!({"exitCode": 126}), "bash: line 1: /usr/bin/ls: Permission denied\n", names_ls()),
+            (json!({}), "sh: 1: /bin/ls: Permission denied\r\ndone\n", names_ls()),
+            (failed(), "PermissionError: [Errno 13] Permission denied: 'ls'", names_ls()),
+            (failed(), "Error: spawnSync ls EACCES", names_ls()),
+            (failed(), "env: ‘ls’: Permission denied", names_ls()),
+            (failed(), "python3: cannot open 'x': Permission denied", vec![]),
+            (json!({"exitCode": 126}), "bash: ./a.out: Permission denied", vec!["guess: a program was not allowed"]),
+            (failed(), "cannot execute 'cc1': execvp: Permission denied", vec!["guess: a program was not allowed"]),
+            (failed(), "curl: (6) Could not resolve host: a.example", vec!["guess: the network is off"]),
+            (json!({}), "Network is unreachable", vec![]),
+            (json!({"limitsHit": ["pids", "gpu"]}), "", vec!["raise pidsMax (profile default)", "the limit gpu"]),
+            (
+                json!({"limitsHit": ["memory", "cpuTime", "workspace", "output", "logs", "state"]}),
+                "",
+                vec!["hint: "; 6],
+            ),
+            (json!({"limitsHit": ["stdio"]}), "", vec!["stdioMaxBytes"]),
+            (json!({"limitsHit": ["stdio"], "extensions": {"streamed": true}}), "", vec!["streamMaxBytes"]),
+            (json!({"limitsHit": ["memory"], "status": "error", "reason": "memory_limit_exceeded"}), "", vec![]),
+            (
+                json!({"egress": egress}),
+                "",
+                vec!["a.example:443 (not_listed); add it", "b??:443 (private_address); name"],
+            ),
+            (json!({"egress": many}), "", vec!["no setting allows this"; 5]),
+        ]
+    }
+
+    #[test]
+    fn hint_vectors_name_the_cause_and_are_current() {
+        let profile = json!({"description": "", "executables": ["/usr/bin/ls", "/usr/bin/python3"],
+            "executableRoots": [], "path": ["/usr/bin"], "browser": null, "network": ["off"], "egress": [], "limits": {}});
+        let base = sign(result_for(&dispatch()), &key(1));
+        let sent = Dispatch::parse(dispatch().to_string().as_bytes()).unwrap().dispatch;
+        let view = serde_json::from_value(profile.clone()).unwrap();
+        let vectors = cases().into_iter().map(|(changes, stderr, parts)| {
+            let result = serde_json::from_value(patched(base.clone(), &changes)).unwrap();
+            let hints: Vec<_> =
+                explain(&result, Some(&sent), Some(&view), stderr).iter().map(Hint::to_string).collect();
+            let fits = hints.len() == parts.len() && hints.iter().zip(&parts).all(|(hint, part)| hint.contains(part));
+            assert!(fits, "{changes} and {stderr:?} gave {hints:?}");
+            json!({"result": changes, "stderr": stderr, "hints": hints})
+        });
+        let shared = json!({"version": 1, "dispatch": dispatch(), "profile": profile, "result": base});
+        assert_current("hints.json", shared, &vectors.collect::<Vec<_>>());
+    }
+}

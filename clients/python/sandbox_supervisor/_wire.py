@@ -1,0 +1,94 @@
+"""Hashes, encodings and names, and the canonical JSON of RFC 8785."""
+
+import base64
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+Json = dict[str, Any]
+
+ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_string = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def is_artifact_path(path: str) -> bool:
+    names = path.split("/")
+    return not _CONTROL.search(path) and not any(name in ("", ".", "..") for name in names)
+
+
+def digest(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def json_digest(value: object) -> str:
+    return digest(canonical(value))
+
+
+def decode(text: str, encoding: str) -> bytes | None:
+    """The bytes that `text` stands for, or None if it is not in that encoding."""
+    try:
+        if encoding == "utf8":
+            return text.encode()
+        data = base64.b64decode(text, validate=True)
+    except ValueError:
+        return None
+    return data if encoding == "base64" and base64.b64encode(data).decode() == text else None
+
+
+def canonical(value: object) -> bytes:
+    # A lone surrogate gives bytes that nothing has signed, and so a mismatch and not a crash.
+    return _canonical(value).encode(errors="surrogatepass")
+
+
+def _canonical(value: object) -> str:
+    if isinstance(value, str):
+        return _string(value)
+    if isinstance(value, Mapping):
+        keys = sorted(value, key=lambda key: key.encode("utf-16-be", "surrogatepass"))
+        return "{" + ",".join(f"{_string(key)}:{_canonical(value[key])}" for key in keys) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return _number(float(value))
+    return json.dumps(value)
+
+
+def _number(number: float) -> str:
+    """As ECMAScript writes it."""
+    if number == 0:
+        return "0"
+    if 1e-6 <= abs(number) < 1e21:
+        return format(Decimal(repr(number)), "f").removesuffix(".0")
+    return re.sub(r"e([+-])0*", r"e\1", repr(number))
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Json:
+    members = dict(pairs)
+    if len(members) != len(pairs):
+        raise ValueError("a key is repeated")
+    return members
+
+
+def _finite(text: str) -> str:
+    if not math.isfinite(float(text)):
+        raise ValueError("a number is out of range")
+    return text
+
+
+def parse(document: bytes) -> Any:
+    """JSON with one meaning, or ValueError."""
+    try:
+        return json.loads(
+            document,
+            object_pairs_hook=_unique,
+            parse_constant=_finite,
+            parse_int=lambda text: int(_finite(text)),
+            parse_float=lambda text: float(_finite(text)),
+        )
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
