@@ -1,0 +1,61 @@
+/** Turns a command, as a person writes it, into a dispatch with exact paths. */
+
+import { posix } from "node:path";
+
+import { ProgramNotFound } from "./errors.js";
+import type { Dispatch, ExecOptions, Profile } from "./types.js";
+import { freshName, own, refuseUnknown } from "./wire.js";
+
+export type Names = Pick<Dispatch, "orgId" | "runId">;
+
+/** The approved executable that a path, or a bare name on the profile's `PATH`, stands for. */
+export function findApproved(profile: Profile, name: string): string | undefined {
+  // Habit writes /bin/sh for what a merged /usr approves as /usr/bin/sh.
+  const exact = name.startsWith("/bin/") ? [name, `/usr${name}`] : [name];
+  const candidates = name.includes("/") ? exact : profile.path.map((folder) => `${folder}/${name}`);
+  return candidates.find((path) => profile.executables.includes(path));
+}
+
+export function newDispatch(names: Names, op: string, args: Dispatch["args"], id = freshName("op")): Dispatch {
+  return { id, ...names, correlationId: id, op, args, network: "off", allowedExecutables: [] };
+}
+
+export function execDispatch(
+  names: Names,
+  argv: readonly string[],
+  options: Omit<ExecOptions, "check" | "signal">,
+  profiles: Record<string, Profile>,
+): Dispatch {
+  const { allow = [], allowAll, stdin, timeoutMs, stdioMaxBytes, network = "off", id, correlationId, ...a } = options;
+  const { inputs, outputs, cwd, profile: name, limits, stdinFrom, stdoutTo, stderrTo, onOutputCap, ...b } = a;
+  const { egress, state, ...unknown } = b;
+  refuseUnknown(unknown);
+  if (!Array.isArray(argv) || argv.length === 0 || !Array.isArray(allow)) {
+    throw new TypeError('argv and allow are lists, such as ["ls", "-l"]: no shell splits a string');
+  }
+  const folder = cwd === undefined ? undefined : posix.resolve("/workspace", cwd);
+  const profile = own(profiles, (name ?? "default").replace(/\+probe$/, ""));
+  // An unapproved path is sent all the same: refusing is the supervisor's job.
+  const resolve = (program: string) => {
+    const [approved, bare] = [profile && findApproved(profile, program), !program.includes("/")];
+    if (profile && bare && !approved) {
+      throw new ProgramNotFound(`${program} is no program that the profile ${name ?? "default"} approves`);
+    }
+    return approved ?? posix.resolve(bare ? "/usr/bin" : (folder ?? "/workspace/output"), program);
+  };
+  const allowed = [argv[0], ...allow].map(resolve);
+  const args = {
+    argv: [allowed[0], ...argv.slice(1)],
+    ...(stdin instanceof Uint8Array
+      ? { stdin: Buffer.from(stdin).toString("base64"), stdinEncoding: "base64" }
+      : { stdin }),
+    ...{ inputs, outputs, cwd: folder, profile: name, limits, stdinFrom, stdoutTo, stderrTo, onOutputCap },
+    ...{ egress, state },
+  };
+  const dispatch = newDispatch(names, "exec_argv", args, id);
+  return {
+    ...dispatch,
+    ...{ correlationId: correlationId ?? dispatch.id, timeoutMs, stdioMaxBytes, network },
+    allowedExecutables: [...new Set([...allowed, ...(allowAll && profile ? profile.executables : [])])].sort(),
+  };
+}

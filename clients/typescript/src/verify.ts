@@ -1,0 +1,190 @@
+/** The independent check of a result. It applies the same rules, in the same order, as Rust's. */
+
+import { verify, type KeyObject } from "node:crypto";
+
+import { EvidenceError, SetupError } from "./errors.js";
+import { readKeys } from "./keys.js";
+import { checkLimits } from "./limits.js";
+import { envelope, type Envelope } from "./shape.js";
+import type { Dispatch, Manifest } from "./types.js";
+import { canonical, decode, digest, isObject, own } from "./wire.js";
+
+const PRODUCTION = "linux-bwrap-supervisor";
+const DEVELOPMENT = "linux-bwrap-development";
+const CHOSEN = { stdout: null, stderr: null, message: null, payload: null, artifacts: [], egress: [] };
+const NOTHING = digest("");
+const HASHES = [
+  "supervisorBuildId",
+  "bwrapHash",
+  "sandboxInitHash",
+  "capabilityShellHash",
+  "operationManifestHash",
+  "sandboxProfileHash",
+  "seccompProfileHash",
+] as const;
+const REASONS = {
+  denied: `unknown_op unknown_profile executable_not_allowed executable_not_found network_not_permitted
+    proxy_only_unavailable artifact_not_found`,
+  cancelled: "cancelled",
+  timeout: "timeout cpu_time_exceeded",
+  error: `cleanup_failed sandbox_setup_failed handler_failed store_full supervisor_stopped memory_limit_exceeded
+    output_cap_exceeded pids_limit_exceeded workspace_quota_exceeded step_failed`,
+};
+const STATUS_OF = new Map<string | null, string>(
+  Object.entries(REASONS).flatMap(([status, reasons]) => reasons.split(/\s+/).map((name) => [name, status] as const)),
+);
+
+export interface VerifierOptions {
+  /** Waives the rules on the backend and on unenforced limits, and no other. */
+  development?: boolean;
+  /** The manifest, parsed, whose hash and limits results must have. */
+  manifest?: Manifest;
+  /** The accepted hashes, by a result's field. */
+  pins?: Partial<Record<(typeof HASHES)[number], string[]>>;
+}
+
+/** The hash of all that arrived as a stream. */
+export type Received = Record<"stdout" | "stderr", string>;
+
+function demand(holds: unknown, rule: string, field: string, detail: string): asserts holds {
+  if (!holds) throw new EvidenceError(rule, field, detail);
+}
+
+/** Checks results against one or more keys in PEM. */
+export class Verifier {
+  readonly #keys: Map<string, KeyObject>;
+  readonly #options: VerifierOptions;
+  readonly #manifestHash: string | undefined;
+
+  constructor(keys: string | Buffer, options: VerifierOptions = {}) {
+    this.#keys = readKeys(keys);
+    this.#options = options;
+    const unknown = Object.keys(options.pins ?? {}).find((field) => !HASHES.some((known) => known === field));
+    if (unknown !== undefined) throw new SetupError(`${unknown} cannot be pinned; ${HASHES.join(", ")} can`);
+    if (options.manifest && !isObject(options.manifest.profiles)) throw new SetupError("the manifest has no profiles");
+    this.#manifestHash = options.manifest && digest(canonical(options.manifest));
+  }
+
+  /** Throws an `EvidenceError` unless the result, of any status, is to be believed. */
+  verify(raw: unknown, dispatch?: Dispatch, received?: Received): Envelope {
+    const result = this.#checkClaims(raw, dispatch);
+    const { message, payload, artifacts, egress } = result;
+    const matches = digest(canonical({ message, payload, artifacts, egress })) === result.detailsHash;
+    demand(matches, "content", "detailsHash", "is not the hash of message, payload, artifacts and egress");
+    checkOutput(result, "stdout", dispatch, received?.stdout);
+    checkOutput(result, "stderr", dispatch, received?.stderr);
+    return result;
+  }
+
+  /** Checks what a ledger keeps of a result, by every rule but those on content. */
+  verifySignedPart(part: unknown, dispatch?: Dispatch): void {
+    demand(isObject(part), "shape", "result", "must be an object");
+    for (const field in CHOSEN) demand(!(field in part), "shape", field, "is not a field of the signed part");
+    this.#checkClaims({ ...part, ...CHOSEN }, dispatch);
+  }
+
+  #checkClaims(raw: unknown, dispatch?: Dispatch): Envelope {
+    const result = envelope(raw, "");
+    this.#checkSignature(result);
+    checkStatus(result);
+    this.#checkBackend(result);
+    if (dispatch) checkDispatch(result, dispatch);
+    this.#checkPins(result);
+    if (result.status === "ok") {
+      checkNetwork(result);
+      checkLimits(result, this.#options.manifest, dispatch);
+      checkConfinement(result);
+    }
+    return result;
+  }
+
+  #checkSignature({ signature: { algorithm, keyId, value }, ...rest }: Envelope): void {
+    demand(algorithm === "ed25519", "signature", "signature.algorithm", "must be ed25519");
+    const key = this.#keys.get(keyId);
+    demand(key, "key", "signature.keyId", `${keyId} is not a trusted key`);
+    const signed = Object.fromEntries(Object.entries(rest).filter(([field]) => !Object.hasOwn(CHOSEN, field)));
+    const bytes = decode(value, "base64");
+    const holds = bytes?.length === 64 && verify(null, Buffer.from(canonical(signed)), key, bytes);
+    demand(holds, "signature", "signature.value", "is not this key's signature of this result");
+  }
+
+  #checkBackend({ sandboxBackend, unenforced }: Envelope): void {
+    if (sandboxBackend === DEVELOPMENT) {
+      const detail = "is development mode, which only the development option accepts";
+      demand(this.#options.development === true, "backend", "sandboxBackend", detail);
+    } else {
+      demand(sandboxBackend === PRODUCTION, "backend", "sandboxBackend", `must be ${PRODUCTION}`);
+      demand(unenforced.length === 0, "backend", "unenforced", "must be empty");
+    }
+  }
+
+  #checkPins(result: Envelope): void {
+    for (const field of HASHES) {
+      const [found, accepted] = [result[field], this.#options.pins?.[field]];
+      demand(found === null || !accepted || accepted.includes(found), "pin", field, `${found} is not pinned`);
+    }
+    const [found, trusted] = [result.operationManifestHash, this.#manifestHash];
+    const detail = `is ${found}, and the trusted manifest's is ${trusted}`;
+    demand(!trusted || found === trusted, "manifest", "operationManifestHash", detail);
+  }
+}
+
+function checkStatus({ status, reason, eventType }: Envelope): void {
+  const detail = `does not go with the status ${status}`;
+  const fits = (status === "ok") === (reason === null) && (STATUS_OF.get(reason) ?? status) === status;
+  demand(fits, "status", "reason", detail);
+  demand(eventType === `sandbox.exec.${status === "denied" ? "denied" : "finished"}`, "status", "eventType", detail);
+}
+
+function checkDispatch(result: Envelope, sent: Dispatch): void {
+  const { id, orgId, runId, correlationId, op, network: requestedNetwork } = sent;
+  const usual = own({ exec_argv: "default", browser_action: "browser" }, op);
+  const profile = usual ? (sent.args.profile ?? usual) : "default";
+  const dispatchHash = digest(canonical(sent));
+  const expected = { id, orgId, runId, correlationId, op, profile, requestedNetwork, dispatchHash };
+  for (const [field, value] of Object.entries(expected)) {
+    demand(result[field as keyof Envelope] === value, "dispatch", field, "is not this dispatch's");
+  }
+}
+
+function checkNetwork({ requestedNetwork: requested, effectiveNetwork, proxy }: Envelope): void {
+  demand(effectiveNetwork === requested, "network", "effectiveNetwork", `must be the requested one, ${requested}`);
+  const fits = (proxy !== null) === (requested === "proxy-only");
+  demand(fits, "network", "proxy", "must be there for proxy-only, and only then");
+}
+
+function checkConfinement(result: Envelope): void {
+  const { landlock, observed, cleanup } = result;
+  const flags = [landlock?.available, landlock?.enabled, landlock?.rulesetApplied];
+  const applied = flags.every(Boolean) && landlock?.abi && landlock.reason === null;
+  const unsupported = !flags.some(Boolean) && landlock?.abi === null && landlock.reason === "kernel_unsupported";
+  demand(applied || unsupported, "landlock", "landlock", "must be applied, or unsupported by the kernel");
+  for (const field of HASHES) demand(result[field], "sandbox", field, "must not be null");
+  demand(observed, "sandbox", "observed", "must not be null");
+  demand(observed.noNewPrivs, "sandbox", "observed.noNewPrivs", "must be true");
+  demand(observed.capabilities.length === 0, "sandbox", "observed.capabilities", "must be empty");
+  demand(observed.seccompMode === 2, "sandbox", "observed.seccompMode", "must be 2, a filter");
+  for (const flag of ["processTreeReaped", "cgroupRemoved", "workspaceTornDown", "quotaReleased"] as const) {
+    demand(cleanup[flag], "cleanup", `cleanup.${flag}`, "must be true");
+  }
+}
+
+function checkOutput(result: Envelope, stream: "stdout" | "stderr", sent?: Dispatch, received?: string): void {
+  const check = (holds: unknown, detail: string) => demand(holds, "content", stream, detail);
+  const [inline, signed, redirectedTo] = [result[stream], result[`${stream}Hash`], sent?.args[`${stream}To`]];
+  check([undefined, NOTHING, signed].includes(received), "what was streamed does not match its signed hash");
+  if (inline !== null) {
+    const data = decode(inline, result[`${stream}Encoding`]);
+    return check(data && digest(data) === signed, "does not match its signed hash");
+  }
+  // The field itself is not signed, so null needs a signed reason, or anyone on the way could drop output.
+  if (redirectedTo != null) {
+    const stored = result.artifacts.find(({ path }) => path === redirectedTo);
+    check(!stored || stored.hash === signed, "its artifact has another hash");
+  } else if (result.extensions.streamed === true) {
+    check((received ?? signed) === signed, "was streamed, but not in this answer; a repeat does not deliver it again");
+  } else {
+    const explained = signed === NOTHING || (!sent && result.artifacts.some(({ hash }) => hash === signed));
+    check(explained, "is null, although it was neither streamed nor sent to an artifact");
+  }
+}
