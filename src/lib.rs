@@ -13,11 +13,17 @@ pub mod verify;
 pub mod wire;
 
 #[cfg(feature = "appliance")]
+mod build_info;
+#[cfg(feature = "appliance")]
 mod cli;
 #[cfg(feature = "appliance")]
 mod config;
 #[cfg(feature = "appliance")]
+mod controls;
+#[cfg(feature = "appliance")]
 mod daemon;
+#[cfg(feature = "appliance")]
+mod evidence;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -31,6 +37,8 @@ mod plan;
 mod policy;
 #[cfg(feature = "appliance")]
 mod proxy;
+#[cfg(feature = "appliance")]
+mod sandbox;
 #[cfg(feature = "appliance")]
 mod store;
 #[cfg(feature = "appliance")]

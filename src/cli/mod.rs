@@ -2,18 +2,22 @@
 
 mod artifact;
 mod cancel;
+mod health;
+mod key;
 mod logging;
 mod manual;
 mod profiles;
 mod progress;
 mod proxy;
 mod run;
+mod serve;
 mod service;
 mod transfer;
 mod units;
 mod validate;
 mod verify;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -28,6 +32,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve operations on a Unix socket; also `--serve-unix PATH`
+    Serve(serve::Args),
+    /// Say whether this host is GO, and how to fix each failed check
+    #[command(long_flag = "health")]
+    Health(health::Args),
     /// Run a program in a sandbox, and act like it
     Run(Box<run::Args>),
     /// Run one dispatch from standard input and print its result, for smoke tests
@@ -45,14 +54,30 @@ enum Command {
     Man(manual::ManArgs),
     /// Serve the egress proxy, through which proxy-only operations reach the network
     Proxy(proxy::Args),
+    /// Show or rotate the host's signing key
+    Key(key::Args),
     /// Check a configuration and a manifest without serving
     Validate(validate::Args),
     /// Check a result against trusted keys, and say why if it fails
     Verify(verify::Args),
 }
 
+/// `--serve-unix PATH` is another spelling of `serve --socket PATH`.
+fn arguments() -> Vec<OsString> {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    let socket_flag =
+        arguments.get(1).and_then(|first| Some(format!("--socket{}", first.to_str()?.strip_prefix("--serve-unix")?)));
+    if let Some(flag) = socket_flag {
+        arguments.splice(1..2, ["serve".into(), flag.into()]);
+    }
+    arguments
+}
+
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = match Cli::parse_from(arguments()).command {
+        Command::Serve(args) => serve::main(&args),
+        Command::Health(args) => health::main(&args),
+        Command::Key(args) => key::main(&args),
         Command::Run(args) => run::main(&args),
         Command::RunJson(args) => run::json::main(&args),
         Command::Cancel(args) => cancel::main(args),

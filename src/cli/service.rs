@@ -49,6 +49,12 @@ pub enum Files {
 }
 
 impl Service {
+    /// The configuration, if the flags mean a production daemon on this host and none listens.
+    pub fn unserved_config(&self) -> anyhow::Result<Option<Config>> {
+        let is_unserved = self.url.is_none() && !self.development && super::health::is_vacant(&self.socket()?);
+        is_unserved.then(|| Config::load(self.config.as_deref())).transpose()
+    }
+
     pub async fn connect(&self, files: Files) -> anyhow::Result<Client> {
         let mut builder = Client::builder().development(self.development);
         if !self.public_key.is_empty() {

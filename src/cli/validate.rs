@@ -1,32 +1,54 @@
 //! `validate`: checks a configuration and a manifest without serving.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Context;
 
+use super::serve::ConfigArgs;
 use crate::config::Config;
-use crate::policy::manifest::Manifest;
+use crate::host::runtime::resolve_source;
+use crate::policy::manifest::{Manifest, Mount};
+use crate::policy::mistake::Mistake;
+use crate::policy::syscalls::{self, SyscallList};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The configuration file
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The manifest, in place of the one that the configuration names
-    #[arg(long, value_name = "FILE")]
-    manifest: Option<PathBuf>,
+    #[command(flatten)]
+    config: ConfigArgs,
 }
 
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
-    let config = Config::load(args.config.as_deref())?;
-    let manifest = match args.manifest.as_ref().or(config.manifest.as_ref()) {
-        Some(path) => {
-            let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-            Manifest::parse(&bytes).with_context(|| path.display().to_string())?
-        }
+    let config = args.config.load(None)?;
+    let manifest = match &config.manifest {
+        Some(path) => check_file(path, |bytes| {
+            let manifest = Manifest::parse(bytes)?;
+            check_mounts(&config, &manifest).map_err(|mistake| mistake.located_in_json(bytes)).map(|()| manifest)
+        })?,
         None => Manifest::built_in(),
     };
+    if let Some(folder) = &config.seccomp_dir {
+        for (profile, _) in syscalls::BUILT_IN {
+            check_file(&folder.join(syscalls::file_name(profile)), SyscallList::parse)?;
+        }
+    }
     println!("valid: manifest {}", manifest.hash);
     Ok(ExitCode::SUCCESS)
+}
+
+fn check_file<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Mistake>) -> anyhow::Result<T> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    parse(&bytes).with_context(|| path.display().to_string())
+}
+
+/// A source that is missing passes, because files are often checked on another machine than the one they are for.
+fn check_mounts(config: &Config, manifest: &Manifest) -> Result<(), Mistake> {
+    for (name, runtime) in &manifest.runtimes {
+        for (index, mount) in runtime.mounts.iter().enumerate() {
+            resolve_source(&Mount { optional: true, ..mount.clone() }, &[&config.root, &config.socket])
+                .map_err(|rule| Mistake::new(format!("runtimes.{name}.mounts[{index}].source"), rule))?;
+        }
+    }
+    Ok(())
 }

@@ -117,6 +117,16 @@ impl Config {
         Ok(config)
     }
 
+    /// For development mode: an ordinary user cannot write to the default root, and gets one in their home.
+    pub fn prefer_own_root(&mut self) {
+        let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
+        if let Some(state) = state.filter(|_| self.root == Path::new(DEFAULT_ROOT) && !nix::unistd::geteuid().is_root())
+        {
+            self.root = state.join("sandbox-supervisor/root");
+        }
+    }
+
     fn apply_variables(&mut self, lookup: impl Fn(&str) -> Option<OsString>) {
         let path =
             |name| lookup(name).filter(|value| !value.is_empty()).and_then(|value| std::path::absolute(value).ok());

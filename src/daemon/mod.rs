@@ -1,3 +1,113 @@
 //! The supervisor: its server, registry and pool.
 
+mod capacity;
+mod dispatcher;
 mod files;
+mod metrics;
+mod pool;
+mod readiness;
+mod registry;
+mod routes;
+mod server;
+mod socket;
+mod stream;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bytes::Bytes;
+use tokio::runtime::Handle;
+
+pub use readiness::survey;
+pub use server::{Stop, run_one, serve};
+
+use crate::build_info;
+use crate::config::Config;
+use crate::evidence::Witness;
+use crate::host::keys::KeyFiles;
+use crate::host::network::ProxyNetwork;
+use crate::host::{Host, Purpose};
+use crate::sandbox::{Builder, Services, StateQuotas};
+use crate::store::Store;
+use crate::wire::{Keys, ManifestView, ProfileView};
+
+struct Daemon {
+    config: Config,
+    host: Arc<Host>,
+    services: Arc<Services>,
+    witness: Witness,
+    keys: Keys,
+    readiness: readiness::Readiness,
+    registry: registry::Registry,
+    capacity: capacity::Capacity,
+    pool: Arc<pool::Pool>,
+    metrics: metrics::Metrics,
+    is_draining: AtomicBool,
+}
+
+impl Daemon {
+    /// Blocks, so it must not run on the runtime's own thread.
+    fn start(config: Config, development: bool, runtime: Handle) -> anyhow::Result<Arc<Self>> {
+        let host =
+            Arc::new(Host::acquire(&config, if development { Purpose::Development } else { Purpose::Production })?);
+        let (root, assets) = (&host.root, &host.assets);
+        let key_files = KeyFiles::new(&root.path, development);
+        let key = key_files.load_or_create()?;
+        let store = Store::open(&root.data("store", host.in_image), &root.data("state", host.in_image), config.store)?;
+        store.set_state_host(Box::new(StateQuotas(Arc::clone(&host))));
+        let network = ProxyNetwork::start(&config.network, &root.instance, runtime);
+        let services = Arc::new(Services { builder: Builder::new(Arc::clone(&host)), store: Arc::new(store), network });
+        let readiness = readiness::Readiness::prove(&services.builder);
+        let keys = key_files.list(&key.verifying_key())?;
+        let witness = Witness {
+            key,
+            development,
+            unenforced: host.unenforced(),
+            version: build_info::VERSION.to_owned(),
+            build_id: build_info::build_id(),
+            bwrap: assets.bwrap.as_ref().map(|bwrap| (bwrap.version.clone(), bwrap.path.clone(), bwrap.hash.clone())),
+            sandbox_init_hash: assets.sandbox_init.hash.clone(),
+            capability_shell_hash: assets.capability_shell.hash.clone(),
+            manifest_hash: assets.manifest.hash.clone(),
+        };
+        let pool = pool::Pool::start(Arc::clone(&services), &config, readiness.obstacle().is_none())?;
+        Ok(Arc::new(Self {
+            registry: registry::Registry::new(config.admission.result_cache_bytes),
+            capacity: capacity::Capacity::new(&config, &host)?,
+            metrics: metrics::Metrics::default(),
+            is_draining: AtomicBool::new(false),
+            config,
+            host,
+            services,
+            witness,
+            keys,
+            readiness,
+            pool,
+        }))
+    }
+
+    fn manifest_view(&self) -> ManifestView {
+        let manifest = &self.host.assets.manifest;
+        let mut profiles = BTreeMap::new();
+        for (name, profile) in &manifest.profiles {
+            let view = ProfileView {
+                description: profile.description.clone(),
+                executables: self.host.approved[name].paths.iter().cloned().collect(),
+                executable_roots: profile.executable_roots.clone(),
+                path: manifest.runtimes[&profile.runtime].path.clone(),
+                browser: profile.browser.clone(),
+                network: profile.network.clone(),
+                egress: profile.egress.iter().map(ToString::to_string).collect(),
+                limits: serde_json::json!(profile.limits),
+            };
+            profiles.insert(name.clone(), view);
+        }
+        ManifestView { manifest: manifest.written.clone(), hash: manifest.hash.clone(), profiles }
+    }
+}
+
+/// The JSON of one of our own types, all of which have one.
+fn to_json(value: &impl serde::Serialize) -> Bytes {
+    serde_json::to_vec(value).unwrap_or_default().into_boxed_slice().into()
+}

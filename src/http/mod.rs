@@ -10,7 +10,8 @@ use axum::body::Body;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use futures_util::StreamExt;
+use http_body_util::BodyExt;
+use hyper::body::Body as _;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::Watcher;
@@ -70,23 +71,25 @@ pub fn declared_length(headers: &HeaderMap) -> Option<u64> {
 }
 
 /// Reads a whole body of at most `max_bytes`, which must arrive within `timeout`.
-pub async fn read_body(body: Body, max_bytes: usize, timeout: Duration) -> Result<Bytes, ApiError> {
+pub async fn read_body(mut body: Body, max_bytes: usize, timeout: Duration) -> Result<Bytes, ApiError> {
     let read = async {
-        let (mut pieces, mut whole, mut seen) = (body.into_data_stream(), Vec::new(), 0);
-        while let Some(piece) = pieces.next().await {
-            let piece = piece.map_err(|_| ApiError::invalid("body", "ended before its declared length"))?;
-            seen += piece.len();
-            // Most clients read no answer until they have sent all, so a body a little too long is read to its end.
-            if seen > max_bytes.saturating_mul(4) {
-                break;
-            } else if seen <= max_bytes {
-                whole.extend_from_slice(&piece);
-            }
+        let mut whole = Vec::new();
+        while whole.len().saturating_add(body.size_hint().lower() as usize) <= max_bytes {
+            let Some(frame) = body.frame().await else { return Ok(Some(Bytes::from(whole))) };
+            let frame = frame.map_err(|_| ApiError::invalid("body", "ended before its declared length"))?;
+            whole.extend_from_slice(frame.data_ref().map_or(&[], |piece| piece));
         }
-        if seen > max_bytes { Err(body_too_large()) } else { Ok(Bytes::from(whole)) }
+        Ok(None)
     };
     let late = || ApiError::invalid("body", format!("did not arrive within {} s", timeout.as_secs()));
-    tokio::time::timeout(timeout, read).await.unwrap_or_else(|_| Err(late()))
+    let whole = tokio::time::timeout(timeout, read).await.unwrap_or_else(|_| Err(late()))?;
+    whole.ok_or_else(|| refuse_unread(body, timeout, body_too_large()))
+}
+
+/// Returns `error`, and discards the body meanwhile: most clients read no answer until they have sent all.
+pub fn refuse_unread(mut body: Body, timeout: Duration, error: ApiError) -> ApiError {
+    tokio::spawn(tokio::time::timeout(timeout, async move { while let Some(Ok(_)) = body.frame().await {} }));
+    error
 }
 
 pub fn wants_stream(headers: &HeaderMap) -> bool {

@@ -170,6 +170,19 @@ pub struct Cleanup {
     pub quota_released: bool,
 }
 
+/// Nothing was made, so nothing remains.
+impl Default for Cleanup {
+    fn default() -> Self {
+        Self {
+            process_tree_reaped: true,
+            cgroup_killed: false,
+            cgroup_removed: true,
+            workspace_torn_down: true,
+            quota_released: true,
+        }
+    }
+}
+
 impl Cleanup {
     pub fn is_complete(&self) -> bool {
         self.process_tree_reaped && self.cgroup_removed && self.workspace_torn_down && self.quota_released

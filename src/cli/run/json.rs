@@ -1,4 +1,4 @@
-//! `--run-json`: one dispatch from standard input, and its verified result on standard output.
+//! `--run-json`: one dispatch from standard input, and its result on standard output.
 
 use std::io::Read;
 use std::process::ExitCode;
@@ -9,7 +9,8 @@ use super::exit;
 use super::watch::{Signals, cancelling_at_signal};
 use crate::cli::service::{Files, Service, block_on, print_json};
 use crate::client::Error;
-use crate::wire::{BODY_MAX_BYTES, Dispatch, ErrorBody, Status};
+use crate::config::Config;
+use crate::wire::{BODY_MAX_BYTES, Dispatch, ErrorBody, OperationResult, Status, Submitted};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit code: 0 for the status ok, whatever the program's own; otherwise as for `run`.")]
@@ -19,7 +20,19 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
-    block_on(run(args)).or_else(|error| {
+    let run = || {
+        let mut body = Vec::new();
+        std::io::stdin()
+            .take(BODY_MAX_BYTES as u64 + 1)
+            .read_to_end(&mut body)
+            .context("cannot read standard input")?;
+        let submitted = Dispatch::parse(&body).map_err(Error::Refused)?;
+        match args.service.unserved_config()? {
+            Some(config) => run_here(config, submitted),
+            None => block_on(send(args, body, &submitted.dispatch)),
+        }
+    };
+    run().or_else(|error| {
         if let Some(Error::Refused(refusal)) = error.downcast_ref() {
             print_json(&ErrorBody::from(refusal.clone()))?;
         }
@@ -27,14 +40,23 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-async fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let mut body = Vec::new();
-    std::io::stdin().take(BODY_MAX_BYTES as u64 + 1).read_to_end(&mut body).context("cannot read standard input")?;
-    let dispatch = Dispatch::parse(&body).map_err(Error::Refused)?.dispatch;
+/// With no daemon, this process is the supervisor for the one dispatch.
+fn run_here(config: Config, submitted: Submitted) -> anyhow::Result<ExitCode> {
+    let json = crate::daemon::run_one(config, submitted)?.map_err(Error::Refused)?;
+    let result: OperationResult = serde_json::from_slice(&json)?;
+    print_json(&result)?;
+    Ok(exit_code(&result))
+}
+
+fn exit_code(result: &OperationResult) -> ExitCode {
+    if result.status == Status::Ok { ExitCode::SUCCESS } else { exit::code_of(result) }
+}
+
+async fn send(args: &Args, body: Vec<u8>, dispatch: &Dispatch) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
     let client = args.service.connect(Files::Throwaway).await?;
     let running = async { Ok(client.dispatch_json(body).await.or_else(Error::into_outcome)?) };
-    let outcome = cancelling_at_signal(&client, &dispatch, running, &mut signals).await?;
+    let outcome = cancelling_at_signal(&client, dispatch, running, &mut signals).await?;
     print_json(&outcome.raw)?;
-    Ok(if outcome.status == Status::Ok { ExitCode::SUCCESS } else { exit::code_of(&outcome) })
+    Ok(exit_code(&outcome))
 }

@@ -1,0 +1,27 @@
+const std = @import("std");
+
+/// The programs that the supervisor embeds. `build.rs` names the same ones.
+const programs = [_]struct { name: []const u8, root: []const u8 }{
+    .{ .name = "sandbox-init", .root = "src/init.zig" },
+    .{ .name = "capability-shell", .root = "src/shell.zig" },
+};
+
+pub fn build(b: *std.Build) void {
+    const target = b.standardTargetOptions(.{ .default_target = .{ .cpu_model = .baseline } });
+    const test_step = b.step("test", "Run the unit tests");
+    for (programs) |program| {
+        const root = b.path(program.root);
+        b.installArtifact(b.addExecutable(.{
+            .name = program.name,
+            .root_module = b.createModule(.{
+                .root_source_file = root,
+                .target = target,
+                .optimize = .ReleaseSafe,
+                .single_threaded = true,
+                .strip = true,
+            }),
+        }));
+        const tests = b.addTest(.{ .root_module = b.createModule(.{ .root_source_file = root, .target = target }) });
+        test_step.dependOn(&b.addRunArtifact(tests).step);
+    }
+}

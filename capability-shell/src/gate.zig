@@ -1,0 +1,90 @@
+//! The socket to the supervisor. `src/sandbox/gate.rs` is its other end.
+
+const std = @import("std");
+const linux = std.os.linux;
+
+pub const fd: i32 = 3;
+pub const packet_max_bytes = 64 * 1024;
+
+/// The first four bytes of each packet from the supervisor.
+pub const Order = enum(u32) { confine = 0x534e_4301, limit_stack = 0x534e_4302, go = 0x534e_4303, _ };
+
+pub const Event = enum(u32) { hello = 1, ready = 2, confined = 3, exited = 4, failed = 5 };
+
+/// What went wrong in a `failed` report.
+pub const Stage = enum(u32) { none = 0, landlock = 1, request = 2, spawn = 3, cwd = 4, exec = 5, file = 6 };
+
+const Report = extern struct { event: Event, stage: Stage, value: u32 };
+
+pub const Packet = struct {
+    bytes: []u8,
+    /// A Landlock ruleset, if one came with it.
+    ruleset: ?i32,
+
+    pub fn order(packet: Packet) Order {
+        if (packet.bytes.len < @sizeOf(Order)) quit();
+        return @enumFromInt(std.mem.bytesToValue(u32, packet.bytes[0..4]));
+    }
+};
+
+const OneDescriptor = extern struct { len: usize, level: i32, type: i32, fd: i32, padding: i32 };
+const scm_rights = 1;
+
+/// Anything but an explicit order ends the sandbox, end-of-file above all.
+pub fn quit() noreturn {
+    linux.exit_group(125);
+}
+
+pub fn receive(buffer: []u8) Packet {
+    var parts = [_]std.posix.iovec{.{ .base = buffer.ptr, .len = buffer.len }};
+    var control = std.mem.zeroes(OneDescriptor);
+    var message: linux.msghdr = .{
+        .name = null,
+        .namelen = 0,
+        .iov = &parts,
+        .iovlen = parts.len,
+        .control = &control,
+        .controllen = @sizeOf(OneDescriptor),
+        .flags = 0,
+    };
+    const count = linux.recvmsg(fd, &message, linux.MSG.CMSG_CLOEXEC);
+    if (linux.E.init(count) != .SUCCESS or count == 0) quit();
+    if (message.flags & (linux.MSG.TRUNC | linux.MSG.CTRUNC) != 0) quit();
+    const has_descriptor = message.controllen > 0 and control.level == linux.SOL.SOCKET and control.type == scm_rights;
+    return .{ .bytes = buffer[0..count], .ruleset = if (has_descriptor) control.fd else null };
+}
+
+pub fn report(event: Event, value: u32) void {
+    send(.{ .event = event, .stage = .none, .value = value });
+}
+
+fn send(message: Report) void {
+    if (linux.write(fd, std.mem.asBytes(&message), @sizeOf(Report)) != @sizeOf(Report)) quit();
+}
+
+pub fn fail(stage: Stage, errno: linux.E) noreturn {
+    send(.{ .event = .failed, .stage = stage, .value = @intFromEnum(errno) });
+    quit();
+}
+
+/// Returns a system call's result, or reports its failure and ends the process.
+pub fn must(stage: Stage, result: usize) usize {
+    const errno = linux.E.init(result);
+    return if (errno == .SUCCESS) result else fail(stage, errno);
+}
+
+/// Enters the Landlock domain of `ruleset`, and says whether there was one.
+pub fn confine(ruleset: ?i32) bool {
+    const descriptor = ruleset orelse return false;
+    _ = must(.landlock, linux.syscall2(.landlock_restrict_self, @intCast(descriptor), 0));
+    _ = linux.close(descriptor);
+    return true;
+}
+
+pub fn closeOnExec(descriptor: i32) void {
+    _ = must(.spawn, linux.fcntl(descriptor, linux.F.SETFD, linux.FD_CLOEXEC));
+}
+
+test "a report is three words" {
+    try std.testing.expectEqual(12, @sizeOf(Report));
+}

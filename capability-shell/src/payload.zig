@@ -1,0 +1,43 @@
+//! Starts the payload in its own Landlock domain, and reaps until it has ended.
+
+const std = @import("std");
+const linux = std.os.linux;
+const files = @import("files.zig");
+const gate = @import("gate.zig");
+const Request = @import("request.zig").Request;
+
+var child_stack: [32 * 1024]u8 align(16) = undefined;
+
+/// Runs `argv` and returns its wait status.
+pub fn exec(request: *const Request) u32 {
+    // The child borrows this memory until it executes, which spares copying the address space.
+    const flags = linux.CLONE.VM | linux.CLONE.VFORK | linux.SIG.CHLD;
+    const stack_top = @intFromPtr(&child_stack) + child_stack.len;
+    return reapUntil(gate.must(.spawn, linux.clone(becomeProgram, stack_top, flags, @intFromPtr(request), null, 0, null)));
+}
+
+fn becomeProgram(address: usize) callconv(.c) u8 {
+    const request: *const Request = @ptrFromInt(address);
+    enterDomain(request);
+    gate.fail(.exec, linux.E.init(linux.execve(request.argv[0].?, @ptrCast(request.argv.ptr), @ptrCast(request.envp.ptr))));
+}
+
+/// Turns a child of the shell into the payload's process. Its report is the last one that counts as evidence.
+pub fn enterDomain(request: *const Request) void {
+    gate.report(.confined, @intFromBool(gate.confine(request.ruleset)));
+    // In group 1, signalling one's own group would mean signalling every process but oneself.
+    _ = linux.setpgid(0, 0);
+    _ = files.enter(request.home);
+    _ = gate.must(.cwd, files.enter(request.cwd));
+}
+
+/// As pid 1 the shell also inherits every orphan. The supervisor's deadline bounds this loop.
+pub fn reapUntil(main_pid: usize) u32 {
+    while (true) {
+        var status: u32 = 0;
+        const all_children = 0x4000_0000;
+        const pid = linux.wait4(-1, &status, all_children, null);
+        if (linux.E.init(pid) == .INTR) continue;
+        if (gate.must(.spawn, pid) == main_pid) return status;
+    }
+}

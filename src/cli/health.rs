@@ -1,0 +1,73 @@
+//! `health`: the daemon's checks, or this host's if none runs.
+
+use std::fmt::Write as _;
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, anyhow};
+use http::Method;
+
+use super::serve::ConfigArgs;
+use super::service::{block_on, note, print, print_json};
+use crate::client::transport::{Endpoint, Transport, read_whole, whole};
+use crate::wire::{ErrorBody, Health, Readiness};
+
+const ANSWER_MAX_BYTES: usize = 1 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the checks as JSON
+    #[arg(long)]
+    json: bool,
+    /// The daemon's socket
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    #[command(flatten)]
+    config: ConfigArgs,
+}
+
+pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load(args.socket.as_ref())?;
+    let health = if is_vacant(&config.socket) {
+        note(format_args!("no daemon listens on {}; checking this host", config.socket.display()));
+        crate::daemon::survey(config)?
+    } else {
+        block_on(ask(&config.socket))
+            .with_context(|| format!("cannot ask the daemon at {}", config.socket.display()))?
+    };
+    if args.json { print_json(&health) } else { print(table(&health)) }?;
+    Ok(if health.status == Readiness::Go { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Whether no daemon listens there. One that refuses this user is still a daemon.
+pub fn is_vacant(socket: &Path) -> bool {
+    UnixStream::connect(socket)
+        .is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused))
+}
+
+async fn ask(socket: &Path) -> anyhow::Result<Health> {
+    let transport = Transport::new(Endpoint::Unix(socket.to_owned()), None, None).map_err(anyhow::Error::msg)?;
+    let response = transport.send(transport.request(Method::GET, "/v1/sandbox/health"), whole("")).await?;
+    let body = read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
+    let refusal = |error| serde_json::from_slice(&body).map_or(anyhow!("{error}"), |body: ErrorBody| body.error.into());
+    serde_json::from_slice(&body).map_err(refusal)
+}
+
+fn table(health: &Health) -> String {
+    let width = health.checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
+    let mut text = String::new();
+    for check in &health.checks {
+        let mark = match (check.ok, &check.fix) {
+            (false, _) => "FAIL",
+            (true, Some(_)) => "warn",
+            (true, None) => "ok",
+        };
+        let _ = writeln!(text, "{mark:4}  {:width$}  {}", check.name, check.detail);
+        if let Some(fix) = &check.fix {
+            let _ = writeln!(text, "{:4}  {:width$}  fix: {fix}", "", "");
+        }
+    }
+    text + &format!("\nproxy-only: {}\nstatus: {}\n", health.proxy_only.as_str(), health.status.as_str())
+}

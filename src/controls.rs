@@ -1,0 +1,63 @@
+//! Switches for the tests. They act only in a build with the `controls` feature, which no release can have.
+
+/// A point in an operation's life at which a fault can be injected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Workspace,
+    Quota,
+    Cgroup,
+    Spawn,
+    Confine,
+    Observe,
+    Inputs,
+    Go,
+    Run,
+    Reap,
+    Collect,
+    Commit,
+    RemoveCgroup,
+    RemoveWorkspace,
+    ReleaseQuota,
+}
+
+#[cfg(feature = "controls")]
+mod enabled {
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::sync::{LazyLock, Once};
+
+    use super::Step;
+
+    /// `STEP:fail` or `STEP:kill`, with the step's name in any case, such as `RemoveCgroup:kill`.
+    static FAULT: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("SANDBOX_SUPERVISOR_FAULT").ok());
+    static ARMED: AtomicBool = AtomicBool::new(false);
+
+    pub fn arm() {
+        static FIRST_DISPATCH: Once = Once::new();
+        FIRST_DISPATCH.call_once(|| ARMED.store(true, Ordering::SeqCst));
+    }
+
+    pub fn checkpoint(step: Step) -> anyhow::Result<()> {
+        let Some((name, action)) = FAULT.as_deref().and_then(|fault| fault.split_once(':')) else { return Ok(()) };
+        let named = name.replace(['-', '_'], "").eq_ignore_ascii_case(&format!("{step:?}"));
+        if !named || !ARMED.swap(false, Ordering::SeqCst) {
+            return Ok(());
+        }
+        if action == "kill" {
+            nix::sys::signal::kill(nix::unistd::getpid(), nix::sys::signal::SIGKILL)?;
+        }
+        anyhow::bail!("injected fault at {step:?}")
+    }
+}
+
+/// Called for each dispatch. A fault fires once, and not before the first, so that the daemon can start.
+pub fn arm() {
+    #[cfg(feature = "controls")]
+    enabled::arm();
+}
+
+/// Fails, or kills the daemon, if a test asked for that at this step.
+pub fn checkpoint(_step: Step) -> anyhow::Result<()> {
+    #[cfg(feature = "controls")]
+    enabled::checkpoint(_step)?;
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! The bounds on what is admitted: request memory, the queue, running operations and the disk promised to them.
+
+use std::sync::Arc;
+
+use nix::sys::statvfs::statvfs;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::config::Config;
+use crate::host::Host;
+use crate::policy::admission::Admitted;
+use crate::policy::manifest::Handler;
+use crate::wire::{ApiError, ErrorCode, READ_MAX_BYTES};
+
+pub struct Capacity {
+    request_bytes: Arc<Semaphore>,
+    /// Queued and running together.
+    places: Arc<Semaphore>,
+    running: Arc<Semaphore>,
+    disk_mib: Arc<Semaphore>,
+    disk_max_mib: u32,
+}
+
+/// The right to run.
+pub struct Turn {
+    _held: [Option<OwnedSemaphorePermit>; 2],
+}
+
+fn at_capacity(what: &str) -> ApiError {
+    ApiError::new(ErrorCode::AtCapacity, format!("{what}; try again shortly"))
+}
+
+impl Capacity {
+    pub fn new(config: &Config, host: &Host) -> anyhow::Result<Self> {
+        let (admission, disk) = (&config.admission, statvfs(&host.root.runs())?);
+        let promisable_mib = ((disk.blocks() * disk.fragment_size()) >> 20).saturating_mul(config.disk.overcommit);
+        // Without quotas nothing is promised.
+        let disk_max_mib = host.quotas.as_ref().map_or(0, |_| u32::try_from(promisable_mib).unwrap_or(u32::MAX));
+        let semaphore = |permits| Arc::new(Semaphore::new(permits));
+        Ok(Self {
+            request_bytes: semaphore(admission.max_request_bytes),
+            places: semaphore(admission.max_concurrent + admission.max_queued),
+            running: semaphore(admission.max_concurrent),
+            disk_mib: semaphore(disk_max_mib as usize),
+            disk_max_mib,
+        })
+    }
+
+    pub fn reserve_request(&self, bytes: u32) -> Result<OwnedSemaphorePermit, ApiError> {
+        Arc::clone(&self.request_bytes)
+            .try_acquire_many_owned(bytes)
+            .map_err(|_| at_capacity("too many large dispatches are waiting"))
+    }
+
+    pub fn join_queue(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        Arc::clone(&self.places).try_acquire_owned().map_err(|_| at_capacity("the queue is full"))
+    }
+
+    /// First come, first served. An operation whose quotas exceed the whole disk runs alone.
+    pub async fn turn(&self, admitted: &Admitted) -> Turn {
+        let writable_bytes = match admitted.kind.handler {
+            Handler::ArtifactRead => 0,
+            Handler::ArtifactWrite => 2 * READ_MAX_BYTES,
+            Handler::ExecArgv | Handler::BrowserAction => admitted.limits.workspace_max_bytes,
+        };
+        let promised_mib = writable_bytes.div_ceil(1 << 20).min(self.disk_max_mib.into()) as u32;
+        let disk = Arc::clone(&self.disk_mib).acquire_many_owned(promised_mib).await.ok();
+        Turn { _held: [disk, Arc::clone(&self.running).acquire_owned().await.ok()] }
+    }
+}

@@ -1,0 +1,162 @@
+//! Takes a dispatch from admission through the queue to its signed result.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::capacity::Turn;
+use super::registry::{Known, Live, Registered};
+use super::stream::{self, Lines};
+use super::{Daemon, to_json};
+use crate::evidence::Outcome;
+use crate::host::network::Unavailable;
+use crate::policy::admission::{self, Admitted, Verdict};
+use crate::sandbox::{self, Forward, Interruption, Job, Phase, Timings};
+use crate::store::StateLease;
+use crate::wire::{ApiError, Cleanup, Dispatch, ErrorCode, Network, Reason, Submitted};
+
+/// A dispatch that is known, with its output if this caller is the one who streams it.
+pub struct Accepted {
+    pub known: Known,
+    pub lines: Option<Lines>,
+}
+
+/// What an admitted dispatch holds while it waits.
+struct Ticket {
+    admitted: Admitted,
+    state: Option<StateLease>,
+    place: OwnedSemaphorePermit,
+}
+
+/// All that is given back before the caller gets its answer, so that its next dispatch finds room.
+type Holdings = (Turn, OwnedSemaphorePermit, Option<OwnedSemaphorePermit>);
+
+impl Daemon {
+    /// `memory` is the request's share of `maxRequestBytes`. The operation goes on if the caller leaves.
+    pub(super) async fn submit(
+        self: &Arc<Self>,
+        submitted: Submitted,
+        is_streamed: bool,
+        memory: Option<OwnedSemaphorePermit>,
+    ) -> Result<Accepted, ApiError> {
+        crate::controls::arm();
+        if self.readiness.obstacle().is_some() || !self.host.assets.are_intact() {
+            self.refresh_readiness().await;
+        }
+        let dispatch = &submitted.dispatch;
+        let registered = self
+            .registry
+            .register(&dispatch.key(), &submitted.hash, Instant::now(), || self.admit(dispatch, is_streamed))?;
+        let (live, ticket) = match registered {
+            Registered::Repeat(known) => return Ok(Accepted { known, lines: None }),
+            Registered::New(live, ticket) => (live, ticket),
+        };
+        let (forward, lines) =
+            (is_streamed && ticket.is_ok()).then(|| stream::channel(Arc::clone(&live.control))).unzip();
+        match ticket {
+            Ok(ticket) => {
+                drop(tokio::spawn(Arc::clone(self).queue(Arc::clone(&live), submitted, ticket, forward, memory)))
+            }
+            Err(denial) => self.publish(&live, &submitted, denial.into(), Timings::after_queue(Duration::ZERO)),
+        }
+        Ok(Accepted { known: Known::Live(live), lines })
+    }
+
+    /// The outer error refuses the request. The inner one is a denial, which gets a signed result.
+    fn admit(&self, dispatch: &Dispatch, is_streamed: bool) -> Result<Result<Ticket, Verdict>, ApiError> {
+        let not_ready = |why: String| Err(ApiError::new(ErrorCode::HostNotReady, why));
+        if self.is_draining.load(Ordering::SeqCst) {
+            return not_ready("the supervisor is stopping".to_owned());
+        }
+        let altered = || (!self.host.assets.are_intact()).then(|| "an asset has changed".to_owned());
+        if let Some(obstacle) = self.readiness.obstacle().or_else(altered) {
+            return not_ready(format!(
+                "the host is NO_GO ({obstacle}); `sandbox-supervisor health` gives each cause and its fix"
+            ));
+        }
+        let manifest = &self.host.assets.manifest;
+        admission::check_roots(manifest, dispatch)?;
+        let approved = |profile: &str| self.host.approved.get(profile).map(|approved| &approved.paths);
+        let admitted = match admission::admit(manifest, dispatch, is_streamed, approved) {
+            Ok(_) if dispatch.network == Network::ProxyOnly && !self.services.network.is_configured() => {
+                return Ok(Err(Verdict::new(Reason::ProxyOnlyUnavailable, Unavailable::NotConfigured.to_string())));
+            }
+            Ok(admitted) => admitted,
+            Err(denial) => return Ok(Err(denial)),
+        };
+        let place = self.capacity.join_queue()?;
+        let wants_state = dispatch.operation.exec().is_some_and(|args| args.state == Some(true));
+        let state = wants_state.then(|| self.services.store.lock_state(&dispatch.run_key())).transpose()?;
+        Ok(Ok(Ticket { admitted, state, place }))
+    }
+
+    async fn queue(
+        self: Arc<Self>,
+        live: Arc<Live>,
+        submitted: Submitted,
+        ticket: Ticket,
+        forward: Option<Box<dyn Forward>>,
+        memory: Option<OwnedSemaphorePermit>,
+    ) {
+        let arrived = Instant::now();
+        let turn = tokio::select! {
+            biased;
+            () = live.interrupted.notified() => None,
+            turn = self.capacity.turn(&ticket.admitted) => Some(turn),
+        };
+        let Some(turn) = turn else {
+            drop(ticket);
+            let verdict = Verdict::from(live.control.seal().unwrap_or(Interruption::Shutdown));
+            return self.publish(&live, &submitted, verdict.into(), Timings::after_queue(arrived.elapsed()));
+        };
+        live.is_running.store(true, Ordering::Relaxed);
+        let Ticket { admitted, state, place } = ticket;
+        let job = Job { submitted, admitted, control: Arc::clone(&live.control), state, queued: arrived.elapsed() };
+        tokio::task::spawn_blocking(move || self.run(&live, job, forward, (turn, place, memory)));
+    }
+
+    fn run(&self, live: &Live, mut job: Job, forward: Option<Box<dyn Forward>>, holdings: Holdings) {
+        let dispatch = &job.submitted.dispatch;
+        let _span =
+            tracing::error_span!("operation", org = %dispatch.org_id, run = %dispatch.run_id, id = %dispatch.id)
+                .entered();
+        let (run, mut timings) = (dispatch.run_key(), Timings::after_queue(job.queued));
+        self.services.store.touch(&run);
+        let (parked, in_use) = self.pool.take(job.can_start_warm(&self.services).then_some(&job.admitted.kind));
+        self.metrics.count_start(parked.is_some());
+        let operate = AssertUnwindSafe(|| sandbox::operate(&self.services, &job, parked, forward, &mut timings));
+        let (outcome, remains) = catch_unwind(operate).unwrap_or_else(|_| (after_panic(), None));
+        self.services.store.touch(&run);
+        drop((holdings, job.state.take()));
+        self.publish(live, &job.submitted, outcome, timings);
+        drop((remains, in_use));
+    }
+
+    fn publish(&self, live: &Live, submitted: &Submitted, outcome: Outcome, mut timings: Timings) {
+        live.control.seal();
+        let result = self.witness.sign(submitted, outcome);
+        let json = to_json(&result);
+        timings.finished(Phase::Sign);
+        self.metrics.count_result(&result, &timings);
+        self.registry.finish(live, json, Instant::now());
+        let (status, reason) = (result.status.as_str(), result.reason.as_ref().map(Reason::as_str));
+        tracing::debug!(org = %result.org_id, run = %result.run_id, id = %result.id, status, reason, "an operation finished");
+    }
+}
+
+/// Teardown ran as the stack unwound, but nothing verified it.
+fn after_panic() -> Outcome {
+    let verdict =
+        Verdict::new(Reason::CleanupFailed, "the supervisor failed inside this operation; its log says where");
+    let cleanup = Cleanup {
+        process_tree_reaped: false,
+        cgroup_killed: false,
+        cgroup_removed: false,
+        workspace_torn_down: false,
+        quota_released: false,
+    };
+    Outcome { cleanup, ..verdict.into() }
+}

@@ -1,0 +1,75 @@
+//! `/metrics`. No label holds a name that a caller chose.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use crate::sandbox::Timings;
+use crate::wire::{OperationResult, Reason};
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+type Labels<const COUNT: usize> = [(&'static str, String); COUNT];
+
+pub struct Metrics {
+    operations: Family<Labels<2>, Counter>,
+    starts: Family<Labels<1>, Counter>,
+    phases: Family<Labels<1>, Histogram, fn() -> Histogram>,
+    cleanup_failures: Counter,
+}
+
+/// A gauge's name, help and value.
+pub type Reading = (&'static str, &'static str, u64);
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            operations: Family::default(),
+            starts: Family::default(),
+            phases: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_1, 4.0, 12))),
+            cleanup_failures: Counter::default(),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn count_start(&self, is_warm: bool) {
+        self.starts.get_or_create(&[("start", if is_warm { "warm" } else { "cold" }.to_owned())]).inc();
+    }
+
+    pub fn count_result(&self, result: &OperationResult, timings: &Timings) {
+        let reason = result.reason.as_ref().map_or("", Reason::as_str);
+        self.operations
+            .get_or_create(&[("status", result.status.as_str().to_owned()), ("reason", reason.to_owned())])
+            .inc();
+        if result.reason == Some(Reason::CleanupFailed) {
+            self.cleanup_failures.inc();
+        }
+        for (phase, duration) in &timings.phases {
+            self.phases
+                .get_or_create(&[("phase", format!("{phase:?}").to_lowercase())])
+                .observe(duration.as_secs_f64());
+        }
+    }
+
+    pub fn render(&self, readings: &[Reading]) -> String {
+        let mut registry = Registry::with_prefix("sandbox");
+        registry.register("operations", "Finished operations by status and reason", self.operations.clone());
+        registry.register("starts", "Operations by whether a sandbox was parked for them", self.starts.clone());
+        registry.register("phase_seconds", "Time in each phase of an operation", self.phases.clone());
+        registry.register("cleanup_failures", "Operations that left something behind", self.cleanup_failures.clone());
+        for (name, help, value) in readings {
+            let gauge = Gauge::<u64, AtomicU64>::default();
+            gauge.set(*value);
+            registry.register(*name, *help, gauge);
+        }
+        let mut text = String::new();
+        let _ = encode(&mut text, &registry);
+        text
+    }
+}

@@ -1,0 +1,213 @@
+//! Sandboxes that are built ahead of time, parked at the gate and used once.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::config::{self, Config};
+use crate::host::lock;
+use crate::policy::admission::Kind;
+use crate::policy::manifest::Handler;
+use crate::sandbox::{Paused, Services};
+use crate::wire::DEFAULT_PROFILE;
+
+/// The parked sandboxes of one kind.
+struct Shelf {
+    parked: VecDeque<Paused>,
+    /// Grows by one with each start that found the shelf empty, and falls to `floor` when it is idle.
+    wanted: usize,
+    floor: usize,
+    last_used: Instant,
+}
+
+#[derive(Default)]
+struct Stock {
+    shelves: BTreeMap<Kind, Shelf>,
+    running: usize,
+    /// After a failed build nothing is tried until the next operation, so a broken host is not hammered.
+    is_halted: bool,
+    is_closed: bool,
+}
+
+enum Chore {
+    Build(Kind),
+    Discard(Box<Paused>),
+    Rest(Option<Duration>),
+    Quit,
+}
+
+pub struct Pool {
+    stock: Mutex<Stock>,
+    services: Arc<Services>,
+    bounds: config::Pool,
+    /// Parked and running sandboxes together stay within this.
+    sandboxes_max: usize,
+    /// Watches the bell and each parked sandbox, so that the keeper sleeps until there is work.
+    events: Epoll,
+    bell: EventFd,
+    keeper: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// Counts one operation as running. The pool refills when it is dropped, off the request's path.
+pub struct InUse<'a>(&'a Pool);
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        let mut stock = lock(&self.0.stock);
+        stock.running -= 1;
+        stock.is_halted = false;
+        drop(stock);
+        self.0.ring();
+    }
+}
+
+impl Pool {
+    pub fn start(services: Arc<Services>, config: &Config, is_ready: bool) -> anyhow::Result<Arc<Self>> {
+        let mut stock = Stock { is_halted: !is_ready, ..Stock::default() };
+        if services.builder.host.assets.manifest.operations.contains_key(Handler::ExecArgv.name()) {
+            let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler: Handler::ExecArgv, probe: false };
+            let floor = config.pool.min.min(config.pool.max);
+            stock
+                .shelves
+                .insert(kind, Shelf { parked: VecDeque::new(), wanted: floor, floor, last_used: Instant::now() });
+        }
+        let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        events.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        let (bounds, sandboxes_max) = (config.pool, config.admission.max_concurrent);
+        let pool = Arc::new(Self {
+            stock: Mutex::new(stock),
+            services,
+            bounds,
+            sandboxes_max,
+            events,
+            bell,
+            keeper: Mutex::default(),
+        });
+        let kept = Arc::clone(&pool);
+        *lock(&pool.keeper) = Some(thread::Builder::new().name("pool".into()).spawn(move || kept.keep())?);
+        Ok(pool)
+    }
+
+    /// A parked sandbox of `kind`, if there is one. Without a kind the operation starts cold.
+    pub fn take(&self, kind: Option<&Kind>) -> (Option<Paused>, InUse<'_>) {
+        let mut stock = lock(&self.stock);
+        stock.running += 1;
+        let taken = kind.and_then(|kind| {
+            let empty = || Shelf { parked: VecDeque::new(), wanted: 0, floor: 0, last_used: Instant::now() };
+            let shelf = stock.shelves.entry(kind.clone()).or_insert_with(empty);
+            let taken = shelf.parked.iter().position(Paused::is_alive).and_then(|index| shelf.parked.remove(index));
+            shelf.wanted = self.bounds.max.min(shelf.wanted + usize::from(taken.is_none()));
+            shelf.last_used = Instant::now();
+            taken.inspect(|paused| self.unwatch(paused))
+        });
+        // In a burst the refill cannot wait for this operation to end.
+        if taken.is_none() || stock.running > 1 {
+            self.ring();
+        }
+        (taken, InUse(self))
+    }
+
+    pub fn parked(&self) -> usize {
+        lock(&self.stock).parked()
+    }
+
+    /// Has the keeper look at the stock and the assets again.
+    pub fn ring(&self) {
+        let _ = self.bell.write(1);
+    }
+
+    /// Removes every parked sandbox, and parks no more.
+    pub fn close(&self) {
+        lock(&self.stock).is_closed = true;
+        self.ring();
+        let keeper = lock(&self.keeper).take();
+        let _ = keeper.map(JoinHandle::join);
+    }
+
+    fn unwatch(&self, paused: &Paused) {
+        let _ = self.events.delete(paused.liveness());
+    }
+
+    fn keep(&self) {
+        loop {
+            let _ = self.bell.read();
+            let are_assets_intact = self.services.builder.host.assets.are_intact();
+            let chore = self.next_chore(&mut lock(&self.stock), are_assets_intact);
+            match chore {
+                Chore::Build(kind) => self.park(&kind),
+                Chore::Discard(paused) => {
+                    self.unwatch(&paused);
+                    lock(&self.stock).is_halted |= !paused.discard();
+                }
+                Chore::Rest(patience) => {
+                    let patience = patience.map(|patience| patience + Duration::from_millis(1));
+                    let timeout = patience.map_or(Ok(EpollTimeout::NONE), EpollTimeout::try_from);
+                    let _ = self.events.wait(&mut [EpollEvent::empty()], timeout.unwrap_or(EpollTimeout::MAX));
+                }
+                Chore::Quit => return,
+            }
+        }
+    }
+
+    fn park(&self, kind: &Kind) {
+        let built = self.services.builder.build(kind, None).map_err(|unbuilt| unbuilt.error);
+        let watched = built.and_then(|paused| {
+            Ok(self.events.add(paused.liveness(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map(|()| paused)?)
+        });
+        let mut stock = lock(&self.stock);
+        match (watched, stock.shelves.get_mut(kind)) {
+            (Ok(paused), Some(shelf)) => shelf.parked.push_back(paused),
+            (Ok(_), None) => {}
+            (Err(error), _) => {
+                tracing::warn!(error = format!("{error:#}"), profile = kind.profile, "cannot park a sandbox");
+                stock.is_halted = true;
+            }
+        }
+    }
+
+    fn next_chore(&self, stock: &mut Stock, are_assets_intact: bool) -> Chore {
+        let idle_after = Duration::from_secs(self.bounds.idle_seconds);
+        let must_empty = stock.is_closed || !are_assets_intact;
+        let room = if must_empty { 0 } else { self.bounds.max.min(self.sandboxes_max.saturating_sub(stock.running)) };
+        let mut shelves: Vec<_> = stock.shelves.iter_mut().collect();
+        shelves.sort_by_key(|(_, shelf)| std::cmp::Reverse(shelf.last_used));
+        for (_, shelf) in shelves.iter_mut().filter(|(_, shelf)| shelf.last_used.elapsed() >= idle_after) {
+            shelf.wanted = shelf.floor;
+        }
+        let shares = share_out(room, &shelves.iter().map(|(_, shelf)| shelf.wanted).collect::<Vec<_>>());
+        for ((_, shelf), share) in shelves.iter_mut().zip(&shares) {
+            let surplus = (shelf.parked.len() > *share).then_some(0);
+            let unwanted = shelf.parked.iter().position(|paused| !paused.is_alive()).or(surplus);
+            if let Some(paused) = unwanted.and_then(|index| shelf.parked.remove(index)) {
+                return Chore::Discard(Box::new(paused));
+            }
+        }
+        let short = shelves.iter().zip(&shares).filter(|((_, shelf), share)| shelf.parked.len() < **share);
+        let emptiest = short.map(|(shelf, _)| shelf).min_by_key(|(_, shelf)| shelf.parked.len());
+        let busy = shelves.iter().filter(|(_, shelf)| shelf.wanted > shelf.floor);
+        match emptiest {
+            _ if stock.is_closed => Chore::Quit,
+            Some((kind, _)) if !stock.is_halted => Chore::Build((*kind).clone()),
+            _ => Chore::Rest(busy.map(|(_, shelf)| idle_after.saturating_sub(shelf.last_used.elapsed())).min()),
+        }
+    }
+}
+
+impl Stock {
+    fn parked(&self) -> usize {
+        self.shelves.values().map(|shelf| shelf.parked.len()).sum()
+    }
+}
+
+/// Deals `room` out one at a time, in order, to those that want more.
+fn share_out(room: usize, wanted: &[usize]) -> Vec<usize> {
+    let mut shares = vec![0; wanted.len()];
+    let rounds = (0..room).flat_map(|round| (0..wanted.len()).filter(move |index| wanted[*index] > round));
+    rounds.take(room).for_each(|index| shares[index] += 1);
+    shares
+}

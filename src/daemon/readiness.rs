@@ -1,0 +1,120 @@
+//! Whether this daemon may run work, and the checks that say why.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use crate::build_info;
+use crate::config::Config;
+use crate::host::{Host, Purpose, lock, readiness};
+use crate::sandbox::{Builder, trial};
+use crate::wire::{self, Check, Health};
+
+/// A proof costs one sandbox, so a flood of health requests shares one.
+const PROOF_LIFE: Duration = Duration::from_secs(1);
+/// Development mode runs without these, and says so in each result.
+const WAIVED_IN_DEVELOPMENT: [&str; 7] =
+    ["cgroup", "cgroupKill", "ioDevice", "quota", "hostUid", "bwrapVersion", "coreLimit"];
+const OLDEST_DEVELOPMENT_BWRAP_MINOR: u32 = 8;
+
+struct Proof {
+    checks: Vec<Check>,
+    obstacle: Option<String>,
+    at: Instant,
+}
+
+pub struct Readiness {
+    proof: Mutex<Proof>,
+    proving: Mutex<()>,
+}
+
+fn prove(builder: &Builder) -> Proof {
+    let host = &builder.host;
+    let mut checks = host.assets.checks();
+    checks.extend(host.checks.iter().cloned());
+    checks.extend([readiness::namespaces(host.slots.range().map(|range| range.first)), readiness::seccomp()]);
+    let is_fatal = |check: &&Check| !check.ok && !WAIVED_IN_DEVELOPMENT.contains(&check.name.as_str());
+    if !checks.iter().any(|check| is_fatal(&check)) {
+        checks.extend(trial::run(builder));
+    }
+    let bwrap_will_do =
+        host.assets.bwrap.as_ref().is_some_and(|bwrap| bwrap.is_at_least(OLDEST_DEVELOPMENT_BWRAP_MINOR));
+    let may_waive = host.purpose == Purpose::Development && bwrap_will_do;
+    let obstacles = checks.iter().filter(|check| if may_waive { is_fatal(check) } else { !check.ok });
+    let names: Vec<&str> = obstacles.map(|check| check.name.as_str()).collect();
+    Proof { obstacle: (!names.is_empty()).then(|| names.join(", ")), checks, at: Instant::now() }
+}
+
+impl Readiness {
+    pub fn prove(builder: &Builder) -> Self {
+        Self { proof: Mutex::new(prove(builder)), proving: Mutex::new(()) }
+    }
+
+    /// The names of the failed checks that keep work from running.
+    pub fn obstacle(&self) -> Option<String> {
+        lock(&self.proof).obstacle.clone()
+    }
+
+    /// Proves everything again if the last proof is old, or an asset has changed. While one is under way it
+    /// returns at once.
+    pub fn refresh(&self, builder: &Builder) {
+        let Ok(_alone) = self.proving.try_lock() else { return };
+        let (is_old, was_ready) = {
+            let proof = lock(&self.proof);
+            (proof.at.elapsed() > PROOF_LIFE, proof.obstacle.is_none())
+        };
+        if is_old || (was_ready && !builder.host.assets.are_intact()) {
+            let proof = prove(builder);
+            *lock(&self.proof) = proof;
+        }
+    }
+
+    /// Waits for a proof that is under way, whose sandbox must be gone before the daemon is.
+    pub fn settle(&self) {
+        drop(lock(&self.proving));
+    }
+
+    /// `proxy_checks` is `None` where proxy-only is not configured.
+    pub fn health(&self, host: &Host, proxy_checks: Option<Vec<Check>>, is_draining: bool) -> Health {
+        let (mut checks, can_run) = {
+            let proof = lock(&self.proof);
+            (proof.checks.clone(), proof.obstacle.is_none() && !is_draining)
+        };
+        let development = host.purpose == Purpose::Development;
+        if development {
+            checks.push(Check::failed(
+                "development",
+                "the daemon runs in development mode",
+                "start it without --development",
+            ));
+        }
+        if is_draining {
+            checks.push(Check::failed("draining", "the daemon is stopping", "wait for it to start again"));
+        }
+        let has_proxy = proxy_checks.as_ref().is_some_and(|checks| checks.iter().all(|check| check.ok));
+        checks.extend(proxy_checks.into_iter().flatten());
+        Health {
+            status: wire::Readiness::from_ready(can_run && !development),
+            proxy_only: wire::Readiness::from_ready(can_run && has_proxy),
+            checks,
+            development,
+            unenforced: if development { host.unenforced() } else { Vec::new() },
+            supervisor_version: Some(build_info::VERSION.to_owned()),
+            supervisor_build_id: Some(build_info::build_id()),
+            assets: host.assets.hashes(),
+        }
+    }
+}
+
+/// This host's checks with no daemon, made in a scratch root on the configured root's filesystem if possible.
+pub fn survey(mut config: Config) -> anyhow::Result<Health> {
+    let scratch_in = |folder: &Path| tempfile::Builder::new().prefix(".sandbox-supervisor-health-").tempdir_in(folder);
+    let nearest = config.root.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new("/"));
+    let scratch =
+        scratch_in(nearest).or_else(|_| scratch_in(&std::env::temp_dir())).context("cannot make a scratch folder")?;
+    config.root = scratch.path().to_owned();
+    let builder = Builder::new(Arc::new(Host::acquire(&config, Purpose::Survey)?));
+    Ok(Readiness::prove(&builder).health(&builder.host, None, false))
+}

@@ -1,0 +1,173 @@
+//! The routes for operations, health, the manifest, keys and metrics.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+
+use super::dispatcher::Accepted;
+use super::registry::Known;
+use super::{Daemon, files, metrics, to_json};
+use crate::http::{self, Params};
+use crate::sandbox::Interruption;
+use crate::wire::{
+    self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, NDJSON, OpId, OpKey,
+    OpState,
+};
+
+const JSON: &str = "application/json";
+const CANCEL_BODY_MAX_BYTES: usize = 64 << 10;
+/// A larger dispatch is parsed on another thread, so that it holds up no other caller.
+const INLINE_PARSE_MAX_BYTES: usize = 64 << 10;
+/// On a host too busy for a new proof in this time, health answers with the last one.
+const PROOF_PATIENCE: Duration = Duration::from_secs(3);
+
+type Shared = State<Arc<Daemon>>;
+
+pub fn router(daemon: &Arc<Daemon>) -> Router {
+    let own = Router::new()
+        .route("/v1/sandbox/ops", post(dispatch))
+        .route("/v1/sandbox/ops/{id}/cancel", post(cancel))
+        .route("/v1/sandbox/runs/{org}/{run}/ops/{id}", get(progress))
+        .route("/v1/sandbox/health", get(health))
+        .route("/v1/sandbox/manifest", get(manifest))
+        .route("/v1/sandbox/keys", get(async |State(daemon): Shared| Json(daemon.keys.clone())))
+        .route("/metrics", get(render_metrics));
+    http::with_fallbacks(own.with_state(Arc::clone(daemon)).merge(files::routes(Arc::clone(&daemon.services.store))))
+}
+
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| ApiError::new(ErrorCode::Internal, "the supervisor failed; its log says where"))
+}
+
+fn result_expired() -> ApiError {
+    ApiError::new(ErrorCode::ResultExpired, "the operation has run, and its result was dropped to bound memory")
+}
+
+impl Daemon {
+    fn request_timeout(&self) -> Duration {
+        Duration::from_secs(self.config.admission.request_timeout_seconds)
+    }
+
+    pub(super) async fn refresh_readiness(self: &Arc<Self>) {
+        let daemon = Arc::clone(self);
+        let refresh = off_thread(move || {
+            daemon.readiness.refresh(&daemon.services.builder);
+            daemon.pool.ring();
+        });
+        let _ = tokio::time::timeout(PROOF_PATIENCE, refresh).await;
+    }
+}
+
+impl Known {
+    pub(super) async fn result(self) -> Result<Bytes, ApiError> {
+        match self {
+            Self::Live(live) => Ok(live.result().await),
+            Self::Finished(result) => result.ok_or_else(result_expired),
+        }
+    }
+}
+
+async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
+    let declared = http::declared_length(&headers).unwrap_or(u64::MAX).min(BODY_MAX_BYTES as u64);
+    let mut memory = match daemon.capacity.reserve_request(declared as u32) {
+        Ok(memory) => memory,
+        Err(error) => return Err(http::refuse_unread(body, daemon.request_timeout(), error)),
+    };
+    let body = http::read_body(body, BODY_MAX_BYTES, daemon.request_timeout()).await?;
+    drop(memory.split(memory.num_permits().saturating_sub(body.len())));
+    let submitted = if body.len() <= INLINE_PARSE_MAX_BYTES {
+        Dispatch::parse(&body)
+    } else {
+        off_thread(move || Dispatch::parse(&body)).await?
+    }?;
+
+    let is_streamed = http::wants_stream(&headers);
+    let Accepted { known, lines } = daemon.submit(submitted, is_streamed, Some(memory)).await?;
+    if !is_streamed || matches!(known, Known::Finished(None)) {
+        return Ok(([(header::CONTENT_TYPE, JSON)], known.result().await?).into_response());
+    }
+    let output = stream::unfold(lines, async |mut lines| Some((lines.as_mut()?.next().await?, lines)));
+    let last = stream::once(async {
+        Bytes::from([b"{\"result\":", &known.result().await.unwrap_or_default()[..], b"}\n"].concat())
+    });
+    Ok(([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(output.chain(last).map(Ok::<_, Infallible>)))
+        .into_response())
+}
+
+async fn cancel(State(daemon): Shared, params: Params, body: Body) -> Result<Json<CancelAnswer>, ApiError> {
+    let id: OpId = params.get("id")?;
+    let scope = CancelScope::parse(&http::read_body(body, CANCEL_BODY_MAX_BYTES, daemon.request_timeout()).await?)?;
+    let state = match daemon.registry.find_to_cancel(&id, &scope, Instant::now())? {
+        None => CancelState::Unknown,
+        Some(Known::Live(live)) if live.interrupt(Interruption::Cancel) => CancelState::Cancelled,
+        Some(known) => {
+            // It is past cancelling, but may still be cleaning up.
+            let _ = known.result().await;
+            CancelState::Finished
+        }
+    };
+    Ok(Json(CancelAnswer { id, state }))
+}
+
+async fn progress(State(daemon): Shared, params: Params) -> Result<Response, ApiError> {
+    let key = OpKey::new(params.run()?, params.get("id")?);
+    let unknown = || ApiError::new(ErrorCode::NotFound, "this run has had no such operation in the last ten minutes");
+    let (state, result) = match daemon.registry.find(&key, Instant::now()).ok_or_else(unknown)? {
+        Known::Live(live) => (if live.has_started() { OpState::Running } else { OpState::Queued }, Bytes::from("null")),
+        finished => (OpState::Finished, finished.result().await?),
+    };
+    let start = format!("{{\"id\":{},\"state\":{},\"result\":", json!(key.id), json!(state));
+    Ok(([(header::CONTENT_TYPE, JSON)], [start.as_bytes(), &result, b"}"].concat()).into_response())
+}
+
+async fn health(State(daemon): Shared) -> Result<Response, ApiError> {
+    let is_draining = daemon.is_draining.load(Ordering::SeqCst);
+    if !is_draining {
+        daemon.refresh_readiness().await;
+    }
+    let health = off_thread(move || {
+        let network = &daemon.services.network;
+        daemon.readiness.health(&daemon.host, network.is_configured().then(|| network.checks()), is_draining)
+    });
+    let health = health.await?;
+    let status = if health.status == wire::Readiness::Go { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    Ok((status, Json(health)).into_response())
+}
+
+async fn manifest(State(daemon): Shared) -> Result<Response, ApiError> {
+    if !daemon.host.assets.has_manifest() {
+        return Err(ApiError::new(ErrorCode::HostNotReady, "the manifest does not match its pin"));
+    }
+    Ok(([(header::CONTENT_TYPE, JSON)], off_thread(move || to_json(&daemon.manifest_view())).await?).into_response())
+}
+
+async fn render_metrics(State(daemon): Shared) -> Result<Response, ApiError> {
+    let text = off_thread(move || {
+        let (live, store) = (daemon.registry.live(), daemon.services.store.usage());
+        let running = live.iter().filter(|live| live.has_started()).count();
+        daemon.metrics.render(&[
+            ("ready", "Whether the daemon accepts work", daemon.readiness.obstacle().is_none().into()),
+            ("running", "Operations that are running", running as u64),
+            ("queued", "Operations that wait for their turn", (live.len() - running) as u64),
+            ("parked", "Sandboxes that wait at the gate", daemon.pool.parked() as u64),
+            ("leases", "Network leases in use", daemon.services.network.leases_in_use() as u64),
+            ("store_runs", "Runs in the store", store.runs),
+            ("store_files", "Artifacts in the store", store.files),
+            ("store_bytes", "Bytes of the artifacts in the store", store.bytes),
+        ])
+    });
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text.await?).into_response())
+}

@@ -1,0 +1,85 @@
+//! All that the supervisor learned of one operation.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use serde_json::{Map, Value};
+
+use crate::policy::admission::Verdict;
+use crate::wire::{
+    Artifact, Cleanup, Digest, EgressRecord, Encoding, Landlock, LimitHit, Limits, Network, Observed, ProxyEvidence,
+    Usage,
+};
+
+#[derive(Debug, Default)]
+pub struct Outcome {
+    /// `None` is `ok`.
+    pub verdict: Option<Verdict>,
+    pub launched: Option<Launched>,
+    pub cleanup: Cleanup,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub usage: Option<Usage>,
+    pub limits_hit: BTreeSet<LimitHit>,
+    pub truncated: bool,
+    /// Standard output, then standard error.
+    pub output: [Delivered; 2],
+    pub payload: Option<Map<String, Value>>,
+    pub egress: Vec<EgressRecord>,
+    pub artifacts: Vec<Artifact>,
+    pub extensions: Map<String, Value>,
+}
+
+/// The facts that exist only once a sandbox has been given GO.
+#[derive(Debug)]
+pub struct Launched {
+    pub profile_hash: Digest,
+    pub seccomp_hash: Digest,
+    pub inputs_hash: Digest,
+    pub network: Network,
+    pub proxy: Option<ProxyEvidence>,
+    pub limits: Limits,
+    pub landlock: Landlock,
+    pub observed: Observed,
+    pub at: SystemTime,
+    pub duration: Duration,
+}
+
+/// One output stream.
+#[derive(Debug)]
+pub struct Delivered {
+    /// `None` if it was streamed or stored.
+    pub inline: Option<String>,
+    pub encoding: Encoding,
+    pub written_bytes: u64,
+    pub hash: Digest,
+}
+
+impl Delivered {
+    pub fn inline(bytes: Vec<u8>, written_bytes: u64) -> Self {
+        let hash = Digest::of(&bytes);
+        let (text, encoding) = Encoding::encode(bytes);
+        Self { inline: Some(text), encoding, written_bytes, hash }
+    }
+}
+
+impl Default for Delivered {
+    fn default() -> Self {
+        Self::inline(Vec::new(), 0)
+    }
+}
+
+impl Outcome {
+    /// Of several verdicts, the one that stands first in the status table is kept.
+    pub fn note(&mut self, verdict: Verdict) {
+        if self.verdict.as_ref().is_none_or(|noted| verdict.reason < noted.reason) {
+            self.verdict = Some(verdict);
+        }
+    }
+}
+
+impl From<Verdict> for Outcome {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict: Some(verdict), ..Self::default() }
+    }
+}

@@ -1,0 +1,93 @@
+//! The supervisor's own folder: its lock, its format and where things lie in it.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+
+use super::tree;
+use crate::wire::Digest;
+
+const FORMAT: &str = "sandbox-supervisor root 1\n";
+/// An operation's uid must get through to its workspace, and learn nothing on the way.
+const PASSAGE_MODE: u32 = 0o711;
+
+/// A root that this process alone serves from.
+pub struct RootFolder {
+    pub path: PathBuf,
+    /// Tells this root's cgroups, links and tables from another's.
+    pub instance: String,
+    _lock: File,
+}
+
+impl RootFolder {
+    pub fn lock(path: &Path) -> anyhow::Result<Self> {
+        let shown = path.display();
+        fs::create_dir_all(path).with_context(|| format!("cannot make the root {shown}"))?;
+        let path = fs::canonicalize(path)?;
+        let metadata = fs::metadata(&path)?;
+        let is_shared = metadata.mode() & libc::S_ISVTX != 0;
+        let is_ours = metadata.uid() == nix::unistd::geteuid().as_raw() && !is_shared;
+        ensure!(is_ours, "the root {shown} must be a folder of its own that belongs to the daemon's user");
+
+        // A start empties these, so they must not be somebody's own folders of the same names.
+        let marker = path.join("format");
+        let is_filled = |name: &&str| fs::read_dir(path.join(name)).is_ok_and(|mut entries| entries.next().is_some());
+        if let (false, Some(name)) =
+            (marker.exists(), ["runs", "parked", "runtime-etc", "store", "state"].into_iter().find(is_filled))
+        {
+            bail!("{shown} is no supervisor's root, yet it holds {name}/; choose an empty folder");
+        }
+        let mut lock = File::options().read(true).append(true).create(true).mode(0o600).open(&marker)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!("another supervisor is serving from the root {shown}"),
+            locked => locked.map_err(io::Error::from)?,
+        }
+        let mut format = String::new();
+        if lock.read_to_string(&mut format)? == 0 {
+            lock.write_all(FORMAT.as_bytes()).and_then(|()| lock.sync_all())?;
+        } else {
+            ensure!(
+                format == FORMAT,
+                "the root {shown} has the format {:?}, which this release does not know",
+                format.trim()
+            );
+        }
+        fs::set_permissions(&path, Permissions::from_mode(PASSAGE_MODE))?;
+        let instance = Digest::of(path.as_os_str().as_encoded_bytes()).as_str()["sha256:".len()..][..8].to_owned();
+        let root = Self { path, instance, _lock: lock };
+        passage(&root.runs())?;
+        Ok(root)
+    }
+
+    pub fn runs(&self) -> PathBuf {
+        self.path.join("runs")
+    }
+
+    pub fn image(&self) -> PathBuf {
+        self.path.join("runs.img")
+    }
+
+    /// Where `parked`, `store` or `state` lies. Each shares a mount with the workspaces, and no org starts with a dot.
+    pub fn data(&self, name: &str, in_image: bool) -> PathBuf {
+        if in_image { self.runs().join(format!(".{name}")) } else { self.path.join(name) }
+    }
+
+    /// An empty folder for the runtimes' `/etc`.
+    pub fn fresh_etc_folder(&self) -> io::Result<PathBuf> {
+        let path = self.path.join("runtime-etc");
+        tree::empty(passage(&path)?.as_fd())?;
+        Ok(path)
+    }
+}
+
+/// Opens a folder that others may only pass through, making it if it is missing.
+pub fn passage(path: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(PASSAGE_MODE).create(path)?;
+    let folder = File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path)?;
+    folder.set_permissions(Permissions::from_mode(PASSAGE_MODE))?;
+    Ok(folder)
+}

@@ -1,0 +1,20 @@
+//! The generated files of a sandbox's `/etc`.
+
+use super::bwrap::HOSTNAME;
+use crate::policy::{Root, SANDBOX_ID};
+
+/// Each file's name and content. `nobody` owns whatever belongs to a host user, as the sandbox sees it.
+pub fn files() -> [(&'static str, String); 4] {
+    let (id, home) = (SANDBOX_ID, Root::Tmp.path());
+    let users = format!(
+        "root:x:0:0:root:/nonexistent:/bin/false\n\
+         sandbox:x:{id}:{id}:sandbox:{home}:/bin/sh\n\
+         nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
+    );
+    [
+        ("passwd", users),
+        ("group", format!("root:x:0:\nsandbox:x:{id}:\nnogroup:x:65534:\n")),
+        ("hosts", format!("127.0.0.1 localhost\n127.0.0.1 {HOSTNAME}\n::1 localhost ip6-localhost\n")),
+        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\nprotocols: files\nservices: files\n".to_owned()),
+    ]
+}

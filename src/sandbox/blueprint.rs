@@ -1,0 +1,89 @@
+//! All that is the same for each sandbox of one kind, worked out once.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Context;
+
+use crate::host::assets::Sealed;
+use crate::host::{Host, lock};
+use crate::plan::seccomp::{self, Arch};
+use crate::plan::{Inputs, Plan, Tools};
+use crate::policy::admission::Kind;
+use crate::policy::manifest::{OperationEntry, Profile, SeccompProfile};
+
+pub struct Blueprint {
+    pub kind: Kind,
+    pub profile: Profile,
+    pub plan: Plan,
+    pub filter: Arc<Sealed>,
+}
+
+/// Builds sandboxes, warm and cold alike.
+pub struct Builder {
+    pub host: Arc<Host>,
+    /// By kind, and by whether bubblewrap binds the run's state.
+    blueprints: Mutex<HashMap<(Kind, bool), Arc<Blueprint>>>,
+    filters: Mutex<HashMap<(SeccompProfile, bool), Arc<Sealed>>>,
+}
+
+impl Builder {
+    pub fn new(host: Arc<Host>) -> Self {
+        Self { host, blueprints: Mutex::default(), filters: Mutex::default() }
+    }
+
+    pub(super) fn blueprint(&self, kind: &Kind, binds_state: bool) -> anyhow::Result<Arc<Blueprint>> {
+        let (mut blueprints, key) = (lock(&self.blueprints), (kind.clone(), binds_state));
+        if let Some(blueprint) = blueprints.get(&key) {
+            return Ok(Arc::clone(blueprint));
+        }
+        let manifest = &self.host.assets.manifest;
+        let entry = manifest.operations.get(kind.handler.name()).context("the manifest lacks the operation")?;
+        let profile = manifest.profiles.get(&kind.profile).context("the manifest lacks the profile")?;
+        let blueprint = Arc::new(self.draw(kind.clone(), entry.clone(), profile.clone(), binds_state)?);
+        Ok(Arc::clone(blueprints.entry(key).or_insert(blueprint)))
+    }
+
+    pub(super) fn draw(
+        &self,
+        kind: Kind,
+        entry: OperationEntry,
+        profile: Profile,
+        binds_state: bool,
+    ) -> anyhow::Result<Blueprint> {
+        let assets = &self.host.assets;
+        let bwrap = assets.bwrap.as_ref().context("there is no bubblewrap")?;
+        let filter = self.filter(entry.seccomp, profile.memfd && entry.handler.spawns())?;
+        let tools = Tools {
+            bwrap_path: bwrap.path.clone(),
+            bwrap: bwrap.hash.clone(),
+            sandbox_init: assets.sandbox_init.hash.clone(),
+            capability_shell: assets.capability_shell.hash.clone(),
+            seccomp: filter.hash.clone(),
+            manifest: assets.manifest.hash.clone(),
+        };
+        let on_host = &self.host.runtimes[&profile.runtime];
+        let (runtime, resolved) = (&on_host.runtime, &on_host.resolved);
+        let plan = Plan::new(&Inputs {
+            entry: &entry,
+            profile: &profile,
+            runtime,
+            resolved,
+            tools: &tools,
+            probe: kind.probe,
+            binds_state,
+        });
+        Ok(Blueprint { kind, profile, plan, filter })
+    }
+
+    fn filter(&self, profile: SeccompProfile, memfd: bool) -> anyhow::Result<Arc<Sealed>> {
+        let mut filters = lock(&self.filters);
+        if let Some(filter) = filters.get(&(profile, memfd)) {
+            return Ok(Arc::clone(filter));
+        }
+        let arch = Arch::native().context("there is no seccomp filter for this architecture")?;
+        let program = seccomp::compile(&self.host.assets.syscalls, profile, memfd, arch)?;
+        let filter = Arc::new(Sealed::new("seccomp", &program)?);
+        Ok(Arc::clone(filters.entry((profile, memfd)).or_insert(filter)))
+    }
+}

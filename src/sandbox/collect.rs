@@ -1,0 +1,85 @@
+//! Copies what an operation leaves into the store: first aside, and for good only after cleanup.
+
+use super::operation::Job;
+use super::resources::Resources;
+use super::verdicts;
+use crate::controls::{Step, checkpoint};
+use crate::evidence::Outcome;
+use crate::policy::Root;
+use crate::store::{Batch, Collect, Staged, Store};
+use crate::wire::{LOGS_FOLDER, Reason, Skipped};
+
+pub struct Collected<'a> {
+    /// Kept after any status.
+    logs: Batch<'a>,
+    streams: [Option<Staged>; 2],
+    /// Kept only after `ok`.
+    outputs: Batch<'a>,
+    pub skipped: Vec<Skipped>,
+}
+
+fn attempt(outcome: &mut Outcome, step: impl FnOnce(&mut Outcome) -> anyhow::Result<()>) {
+    if let Err(error) = step(outcome) {
+        outcome.note(verdicts::of_error(&error, Reason::HandlerFailed));
+    }
+}
+
+impl<'a> Collected<'a> {
+    pub fn gather(
+        store: &'a Store,
+        job: &Job,
+        resources: &Resources,
+        streams: [Option<Staged>; 2],
+        outcome: &mut Outcome,
+    ) -> Self {
+        let (dispatch, limits) = (&job.submitted.dispatch, &job.admitted.limits);
+        let run = dispatch.run_key();
+        let mut collected = Self { logs: store.batch(&run), streams, outputs: store.batch(&run), skipped: Vec::new() };
+        if !resources.are_processes_gone() {
+            return collected;
+        }
+        attempt(outcome, |_| {
+            if resources.uid.is_none() {
+                resources.workspace.reopen_roots()?;
+            }
+            let prefix = format!("{LOGS_FOLDER}/{}", dispatch.id);
+            let what = Collect { prefix: Some(&prefix), only: None, max_bytes: limits.workspace_logs_max_bytes };
+            collected.skipped = collected.logs.collect(resources.workspace.root(Root::Logs)?, what)?;
+            checkpoint(Step::Collect)
+        });
+        if outcome.verdict.is_none() {
+            attempt(outcome, |_| {
+                let only = dispatch.operation.exec().and_then(|args| args.outputs.as_deref());
+                let what = Collect { prefix: None, only, max_bytes: limits.workspace_output_max_bytes };
+                collected
+                    .skipped
+                    .splice(..0, collected.outputs.collect(resources.workspace.root(Root::Output)?, what)?);
+                Ok(())
+            });
+        }
+        collected
+    }
+
+    /// Returns what was skipped.
+    pub fn commit(self, store: &'a Store, job: &Job, outcome: &mut Outcome) -> Vec<Skipped> {
+        let dispatch = &job.submitted.dispatch;
+        attempt(outcome, |outcome| {
+            checkpoint(Step::Commit)?;
+            outcome.artifacts = self.logs.commit()?;
+            Ok(())
+        });
+        let mut files = if outcome.verdict.is_none() { self.outputs } else { store.batch(&dispatch.run_key()) };
+        let paths = dispatch.operation.exec().map(|args| [&args.stdout_to, &args.stderr_to]);
+        for (path, stream) in paths.into_iter().flatten().zip(self.streams) {
+            if let Some((path, stream)) = path.clone().zip(stream) {
+                files.add(path, stream, false);
+            }
+        }
+        attempt(outcome, |outcome| {
+            outcome.artifacts.extend(files.commit()?);
+            Ok(())
+        });
+        outcome.artifacts.sort_by(|one, other| one.path.cmp(&other.path));
+        self.skipped
+    }
+}

@@ -1,0 +1,178 @@
+//! Builds the Landlock rulesets outside, against the sandbox's own view of its files.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::Context;
+use landlock::{
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, Scope, make_bitflags,
+};
+use nix::dir::{Dir, Type};
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::{Mode, fstat};
+
+use super::observe::{View, real_path};
+use crate::host::runtime::{Approved, HostRuntime};
+use crate::plan::access::{Access, Grants};
+use crate::policy::admission::Verdict;
+use crate::policy::manifest::{PROBE_PATH, Profile};
+use crate::wire::{Reason, SandboxPath, is_within};
+
+/// A later ABI may handle rights that ordinary programs need and that are not granted here.
+const KNOWN_ABI: u32 = 9;
+const SCRIPT_LINE_MAX_BYTES: u64 = 256;
+
+pub struct Rules {
+    ruleset: RulesetCreated,
+    abi: ABI,
+}
+
+fn rights(access: Access, abi: ABI) -> BitFlags<AccessFs> {
+    let wanted = match access {
+        Access::List => make_bitflags!(AccessFs::{ReadDir | Refer}),
+        Access::Read => AccessFs::ReadFile.into(),
+        Access::Execute => make_bitflags!(AccessFs::{ReadFile | Execute}),
+        Access::Use => make_bitflags!(AccessFs::{ReadFile | WriteFile | Truncate | IoctlDev}),
+        Access::Write => {
+            AccessFs::from_all(abi) & !make_bitflags!(AccessFs::{Execute | MakeChar | MakeBlock | IoctlDev})
+        }
+    };
+    wanted & AccessFs::from_all(abi)
+}
+
+impl Rules {
+    /// A ruleset that refuses all that the kernel can, except `grants`.
+    pub fn granting(kernel_abi: u32, view: &View, grants: &[(String, Access)]) -> anyhow::Result<Self> {
+        let abi = ABI::from(kernel_abi.min(KNOWN_ABI) as i32);
+        let mut ruleset = Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(AccessFs::from_all(abi))?;
+        if !Scope::from_all(abi).is_empty() {
+            ruleset = ruleset.scope(Scope::from_all(abi))?;
+        }
+        let mut rules = Self { ruleset: ruleset.create()?, abi };
+        for (path, access) in grants {
+            rules.grant_path(view, path, *access)?;
+        }
+        Ok(rules)
+    }
+
+    /// All of the payload's ruleset that is known before its request.
+    pub fn for_payload(kernel_abi: u32, view: &View, grants: &Grants, loaders: &[SandboxPath]) -> anyhow::Result<Self> {
+        let mut rules = Self::granting(kernel_abi, view, &grants.payload)?;
+        rules.grant_reading_around(view, &grants.closed)?;
+        for loader in loaders.iter().filter_map(|loader| view.find(loader.as_str(), OFlag::O_PATH).ok()) {
+            rules.grant(loader, Access::Execute)?;
+        }
+        Ok(rules)
+    }
+
+    pub fn grant_path(&mut self, view: &View, path: &str, access: Access) -> anyhow::Result<()> {
+        self.grant(view.find(path, OFlag::O_PATH).with_context(|| format!("cannot find {path}"))?, access)
+    }
+
+    fn grant(&mut self, file: impl AsFd, access: Access) -> anyhow::Result<()> {
+        (&mut self.ruleset).add_rule(PathBeneath::new(file, rights(access, self.abi)))?;
+        Ok(())
+    }
+
+    /// Landlock has no exceptions, so reading is granted on each neighbour of the way to a closed folder.
+    fn grant_reading_around(&mut self, view: &View, closed: &[String]) -> anyhow::Result<()> {
+        let closed: BTreeSet<&str> = closed.iter().map(String::as_str).collect();
+        let above = closed.iter().flat_map(|folder| folder.match_indices('/').map(|(end, _)| &folder[..end]));
+        let on_the_way: BTreeSet<&str> = above.chain([""]).collect();
+        for folder in on_the_way.iter().filter(|folder| !closed.iter().any(|closed| is_within(folder, closed))) {
+            let parent = view.find(&format!("{folder}/"), OFlag::O_DIRECTORY)?;
+            for entry in Dir::from_fd(parent.try_clone()?)?.iter() {
+                let entry = entry?;
+                let name = entry.file_name();
+                let path = format!("{folder}/{}", name.to_string_lossy());
+                let is_passed_over = [c".", c".."].contains(&name) || entry.file_type() == Some(Type::Symlink);
+                if !is_passed_over && !closed.contains(path.as_str()) && !on_the_way.contains(path.as_str()) {
+                    let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+                    self.grant(openat(&parent, name, flags, Mode::empty())?, Access::Read)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> anyhow::Result<OwnedFd> {
+        Option::from(self.ruleset).context("the kernel made no Landlock ruleset")
+    }
+}
+
+/// One dispatch's `allowedExecutables`, with what they are checked against.
+pub struct Allowlist<'a> {
+    pub listed: &'a [SandboxPath],
+    pub program: &'a SandboxPath,
+    pub profile: &'a Profile,
+    pub approved: &'a Approved,
+    pub runtime: &'a HostRuntime,
+}
+
+impl Allowlist<'_> {
+    /// Finds each file, and lets the payload execute it and its helpers. An error may be a `Verdict`.
+    pub fn apply(&self, view: &View, mut rules: Option<&mut Rules>) -> anyhow::Result<()> {
+        let (mut helpers, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut allow = |file: OwnedFd, real: String, helpers: &mut Vec<_>| {
+            let tied = self.runtime.helpers_of(&real);
+            if !seen.insert(real) {
+                return Ok(());
+            }
+            helpers.extend(tied);
+            rules.as_mut().map_or(Ok(()), |rules| rules.grant(file, Access::Execute))
+        };
+        for path in self.listed {
+            if let Some((file, real)) = self.find_listed(view, path)? {
+                allow(file, real, &mut helpers)?;
+            }
+        }
+        while let Some(helper) = helpers.pop() {
+            if let Some((file, real)) = find(view, helper) {
+                allow(file, real, &mut helpers)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` for an entry that needs no rule: it is not there yet, or lies where anything may run.
+    fn find_listed(&self, view: &View, path: &SandboxPath) -> Result<Option<(OwnedFd, String)>, Verdict> {
+        let is_file = |(file, _): &(OwnedFd, String)| {
+            fstat(file).is_ok_and(|found| found.st_mode & libc::S_IFMT == libc::S_IFREG)
+        };
+        let Some((file, real)) = find(view, path).filter(is_file) else {
+            let missing =
+                || Verdict::new(Reason::ExecutableNotFound, format!("there is no file {path} in the sandbox"));
+            return if path == self.program { Err(missing()) } else { Ok(None) };
+        };
+        if !self.profile.is_in_executable_root(path) || self.approved.files.contains(&real) || real == PROBE_PATH {
+            return Ok(Some((file, real)));
+        }
+        // An earlier payload may have made this link, so it gains nothing that the profile does not approve.
+        if self.profile.executable_roots.iter().any(|root| is_within(&real, root.as_str())) {
+            return Ok(None);
+        }
+        Err(Verdict::new(
+            Reason::ExecutableNotAllowed,
+            format!("{path} is a link to a program that the profile does not approve"),
+        ))
+    }
+}
+
+fn find(view: &View, path: &SandboxPath) -> Option<(OwnedFd, String)> {
+    let file = view.find(path.as_str(), OFlag::O_PATH).ok()?;
+    let real = real_path(file.as_fd()).ok()?.to_string_lossy().into_owned();
+    Some((file, real))
+}
+
+/// The `#!` line of a script, to explain why it did not start.
+pub fn interpreter_of(view: &View, program: &SandboxPath) -> Option<String> {
+    let file = std::fs::File::from(view.find(program.as_str(), OFlag::O_NONBLOCK | OFlag::O_NOCTTY).ok()?);
+    let mut start = Vec::new();
+    file.take(SCRIPT_LINE_MAX_BYTES).read_to_end(&mut start).ok()?;
+    let line = start.strip_prefix(b"#!")?.split(|byte| *byte == b'\n').next()?;
+    Some(String::from_utf8_lossy(line).trim_matches([' ', '\t']).to_owned())
+}

@@ -1,0 +1,80 @@
+//! How the rest of the daemon interrupts an operation.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::host::lock;
+use crate::policy::admission::Verdict;
+use crate::wire::Reason;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interruption {
+    Cancel,
+    Shutdown,
+}
+
+impl From<Interruption> for Verdict {
+    fn from(interruption: Interruption) -> Self {
+        match interruption {
+            Interruption::Cancel => Self::new(Reason::Cancelled, "the operation was cancelled"),
+            Interruption::Shutdown => {
+                Self::new(Reason::SupervisorStopped, "the supervisor was stopped; send the work again under a new id")
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    interruption: Option<Interruption>,
+    is_sealed: bool,
+}
+
+pub struct Control {
+    state: Mutex<State>,
+    bell: EventFd,
+}
+
+impl Control {
+    pub fn new() -> nix::Result<Self> {
+        Ok(Self { state: Mutex::default(), bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)? })
+    }
+
+    /// Whether the operation will end as `interruption` says. The first one wins, and none after `seal`.
+    pub fn interrupt(&self, interruption: Interruption) -> bool {
+        let mut state = lock(&self.state);
+        if !state.is_sealed && state.interruption.is_none() {
+            state.interruption = Some(interruption);
+            self.ring();
+        }
+        state.interruption == Some(interruption)
+    }
+
+    pub fn interruption(&self) -> Option<Interruption> {
+        lock(&self.state).interruption
+    }
+
+    /// Settles whether it was interrupted, so that a cancel's answer and the result agree.
+    pub fn seal(&self) -> Option<Interruption> {
+        let mut state = lock(&self.state);
+        state.is_sealed = true;
+        state.interruption
+    }
+
+    /// Wakes the operation's thread to look again.
+    pub fn ring(&self) {
+        let _ = self.bell.write(1);
+    }
+
+    pub(super) fn silence(&self) {
+        let _ = self.bell.read();
+    }
+}
+
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

@@ -1,0 +1,200 @@
+//! The supervisor's end of the socket to a sandbox. `capability-shell/src/gate.zig` is the other.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use nix::errno::Errno;
+use nix::poll::PollFlags;
+use nix::sys::socket::{
+    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixCredentials, recvmsg,
+    sendmsg, setsockopt, socketpair, sockopt,
+};
+
+use crate::plan::environment::Environment;
+use crate::policy::manifest::Handler;
+use crate::sys::process::wait_for;
+
+const CONFINE: u32 = 0x534e_4301;
+const LIMIT_STACK: u32 = 0x534e_4302;
+const GO: u32 = 0x534e_4303;
+const PACKET_MAX_BYTES: usize = 64 << 10;
+const STRINGS_MAX_BYTES: usize = 2 << 20;
+/// Only trusted code runs before GO, so this is for a host in trouble.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Report {
+    /// The mounts are there, and sandbox-init waits for its ruleset.
+    Hello,
+    Ready {
+        confined: bool,
+    },
+    /// The payload's process is about to become the payload.
+    Confined {
+        applied: bool,
+    },
+    /// From here on, reports are the payload's word: an exit status, never evidence.
+    Exited(Exit),
+    Failed {
+        stage: Stage,
+        errno: Errno,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Landlock,
+    Request,
+    Spawn,
+    Cwd,
+    Exec,
+    File,
+}
+
+impl Report {
+    /// A report is three native words: the event, the stage of a failure, and a value.
+    pub fn parse(packet: &[u8]) -> Option<Self> {
+        let ([event, stage, value], []) = packet.as_chunks() else { return None };
+        let [event, stage, value] = [event, stage, value].map(|word| u32::from_ne_bytes(*word));
+        let stages = [Stage::Landlock, Stage::Request, Stage::Spawn, Stage::Cwd, Stage::Exec, Stage::File];
+        Some(match (event, stage, value) {
+            (1, 0, 0) => Self::Hello,
+            (2, 0, 0..=1) => Self::Ready { confined: value == 1 },
+            (3, 0, 0..=1) => Self::Confined { applied: value == 1 },
+            (4, 0, 0..=0xffff) => match value & 0x7f {
+                0 => Self::Exited(Exit::Code((value >> 8) as i32)),
+                signal @ 1..=64 => Self::Exited(Exit::Signal(signal as i32)),
+                _ => return None,
+            },
+            (5, 1..=6, 1..=4095) => {
+                Self::Failed { stage: stages[stage as usize - 1], errno: Errno::from_raw(value as i32) }
+            }
+            _ => return None,
+        })
+    }
+}
+
+/// What a handler is to do.
+pub struct Go {
+    pub handler: Handler,
+    pub cwd: String,
+    /// For the artifact handlers, the file alone.
+    pub argv: Vec<String>,
+    pub environment: Environment,
+    pub offset_bytes: u64,
+    pub length_bytes: u64,
+}
+
+impl Go {
+    pub fn new(handler: Handler, argv: Vec<String>) -> Self {
+        Self {
+            handler,
+            cwd: "/".to_owned(),
+            argv,
+            environment: Environment::new(),
+            offset_bytes: 0,
+            length_bytes: u64::MAX,
+        }
+    }
+
+    fn encode(&self) -> anyhow::Result<Vec<u8>> {
+        let home = self.environment.get("HOME").unwrap_or(&self.cwd);
+        let variables: Vec<String> = self.environment.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let strings = || [home, &self.cwd].into_iter().chain(&self.argv).chain(&variables);
+        let string_bytes: usize = strings().map(|string| string.len() + 1).sum();
+        ensure!(string_bytes <= STRINGS_MAX_BYTES, "the arguments and the environment exceed 2 MiB");
+        let words = [GO, self.handler as u32, self.argv.len() as u32, variables.len() as u32].map(u32::to_ne_bytes);
+        let sizes = [string_bytes as u64, self.offset_bytes, self.length_bytes].map(u64::to_ne_bytes);
+        let mut message = [words.as_flattened(), sizes.as_flattened()].concat();
+        for string in strings() {
+            message.extend_from_slice(string.as_bytes());
+            message.push(0);
+        }
+        Ok(message)
+    }
+}
+
+pub struct Gate(OwnedFd);
+
+impl Gate {
+    /// The gate, and the end that the sandbox gets.
+    pub fn pair() -> nix::Result<(Self, OwnedFd)> {
+        let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+        setsockopt(&ours, sockopt::PassCred, &true)?;
+        Ok((Self(ours), theirs))
+    }
+
+    /// The next report and the pid that the kernel says sent it. `None` once the sandbox has closed its end.
+    pub fn receive(&self) -> anyhow::Result<Option<(Report, i32)>> {
+        // Room for credentials alone, so that the kernel drops any descriptor that came along.
+        let (mut packet, mut control) = ([0; 16], nix::cmsg_space!(UnixCredentials));
+        let mut parts = [IoSliceMut::new(&mut packet)];
+        let message = match recvmsg::<()>(self.0.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::MSG_DONTWAIT) {
+            Err(Errno::ECONNRESET) => return Ok(None),
+            received => received?,
+        };
+        let (length, Some(ControlMessageOwned::ScmCredentials(sender))) = (message.bytes, message.cmsgs()?.next())
+        else {
+            return Ok(None);
+        };
+        let report = || Report::parse(&packet[..length]).context("the sandbox sent a malformed report");
+        (length > 0).then(|| Ok((report()?, sender.pid()))).transpose()
+    }
+
+    /// Waits for a report that must come.
+    pub fn next_report(&self) -> anyhow::Result<(Report, i32)> {
+        ensure!(wait_for(self.as_fd(), PollFlags::POLLIN, PATIENCE)?, "the sandbox did not answer");
+        self.receive()?.context("the sandbox ended before it was ready")
+    }
+
+    /// Like `next_report`, but a failure is an error.
+    pub fn expect(&self) -> anyhow::Result<(Report, i32)> {
+        match self.next_report()? {
+            (Report::Failed { stage, errno }, _) => bail!("the sandbox failed at {stage:?}: {errno}"),
+            report => Ok(report),
+        }
+    }
+
+    pub fn confine(&self, ruleset: Option<BorrowedFd<'_>>) -> anyhow::Result<()> {
+        self.send(&CONFINE.to_ne_bytes(), ruleset)
+    }
+
+    pub fn limit_stack(&self, bytes: u64) -> anyhow::Result<()> {
+        self.send(&[LIMIT_STACK.to_ne_bytes().as_slice(), &bytes.to_ne_bytes()].concat(), None)?;
+        ensure!(matches!(self.expect()?, (Report::Ready { .. }, _)), "the shell did not limit its stack");
+        Ok(())
+    }
+
+    /// The shell starts nothing until the last packet has arrived.
+    pub fn go(&self, go: &Go, mut ruleset: Option<BorrowedFd<'_>>) -> anyhow::Result<()> {
+        go.encode()?.chunks(PACKET_MAX_BYTES).try_for_each(|packet| self.send(packet, ruleset.take()))
+    }
+
+    fn send(&self, packet: &[u8], descriptor: Option<BorrowedFd<'_>>) -> anyhow::Result<()> {
+        let descriptor = descriptor.map(|fd| [fd.as_raw_fd()]);
+        let control = descriptor.as_ref().map(|fds| ControlMessage::ScmRights(fds));
+        let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
+        loop {
+            match sendmsg::<()>(self.0.as_raw_fd(), &[IoSlice::new(packet)], control.as_slice(), flags, None) {
+                Err(Errno::EAGAIN) => {
+                    ensure!(wait_for(self.as_fd(), PollFlags::POLLOUT, PATIENCE)?, "the shell does not read")
+                }
+                sent => return sent.map(drop).context("cannot reach the sandbox"),
+            }
+        }
+    }
+}
+
+impl AsFd for Gate {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

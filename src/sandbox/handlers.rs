@@ -1,0 +1,119 @@
+//! What differs between the operations: what each asks of the shell, and what its payload is.
+
+use std::io::{BufReader, Cursor};
+
+use anyhow::{Context, bail};
+use serde_json::{Map, Value, json};
+
+use super::gate::Go;
+use super::output::{Forward, Output};
+use super::stdin::Source;
+use crate::evidence::Outcome;
+use crate::plan::environment::Environment;
+use crate::policy::Root;
+use crate::policy::admission::Admitted;
+use crate::store::Store;
+use crate::wire::{
+    ArtifactPath, Digest, Dispatch, Encoding, ExecArgs, Input, OnOutputCap, Operation, READ_MAX_BYTES, RunKey, Skipped,
+};
+
+const STDIN_PIECE_BYTES: usize = 64 << 10;
+
+/// One dispatch, in the terms of a sandbox.
+pub struct Work<'a> {
+    pub go: Go,
+    pub inputs: Vec<Input>,
+    pub stdin: Option<Source<'a>>,
+    /// The artifact that is fed to stdin, for `inputsHash`.
+    pub stdin_artifact: Option<(ArtifactPath, Digest)>,
+    pub output: Output,
+}
+
+fn decoded(text: &str, encoding: Option<Encoding>) -> anyhow::Result<Source<'_>> {
+    Ok(Box::new(Cursor::new(encoding.unwrap_or_default().decode(text).context("the content is not in its encoding")?)))
+}
+
+impl<'a> Work<'a> {
+    pub fn new(
+        dispatch: &'a Dispatch,
+        admitted: &Admitted,
+        store: &Store,
+        environment: Environment,
+        forward: Option<Box<dyn Forward>>,
+    ) -> anyhow::Result<Self> {
+        let on_file = |root: Root, path: &ArtifactPath| Self {
+            go: Go::new(admitted.kind.handler, vec![format!("{}/{path}", root.path())]),
+            inputs: Vec::new(),
+            stdin: None,
+            stdin_artifact: None,
+            output: Output::new(READ_MAX_BYTES, OnOutputCap::Kill, None),
+        };
+        match &dispatch.operation {
+            Operation::ArtifactRead(args) => {
+                // As an input, a folder would do too.
+                let (_, artifact) = store.open_artifact(&dispatch.run_key(), &args.path)?;
+                let mut work =
+                    Self { inputs: vec![Input::Path(args.path.clone())], ..on_file(Root::Input, &args.path) };
+                work.go.offset_bytes = args.offset.unwrap_or(0).min(artifact.bytes);
+                work.go.length_bytes = args.length.unwrap_or(READ_MAX_BYTES);
+                Ok(work)
+            }
+            Operation::ArtifactWrite(args) => {
+                Ok(Self { stdin: Some(decoded(&args.content, args.encoding)?), ..on_file(Root::Output, &args.path) })
+            }
+            Operation::ExecArgv(args) => {
+                let cwd = args.cwd.as_ref().map_or(Root::Output.path(), |cwd| cwd.as_str()).to_owned();
+                let go = Go { cwd, environment, ..Go::new(admitted.kind.handler, args.argv.clone()) };
+                Self::exec(go, args, &dispatch.run_key(), admitted, store, forward)
+            }
+            other => bail!("{} has no handler", other.name()),
+        }
+    }
+
+    fn exec(
+        go: Go,
+        args: &'a ExecArgs,
+        run: &RunKey,
+        Admitted { limits, .. }: &Admitted,
+        store: &Store,
+        forward: Option<Box<dyn Forward>>,
+    ) -> anyhow::Result<Self> {
+        let mut output = Output::new(limits.stdio_max_bytes, args.on_output_cap.unwrap_or_default(), forward);
+        let stage = |path: &Option<ArtifactPath>| path.as_ref().map(|_| store.stage()).transpose();
+        output.store_in([stage(&args.stdout_to)?, stage(&args.stderr_to)?], limits.workspace_output_max_bytes);
+        let stdin = args.stdin.as_deref().map(|text| decoded(text, args.stdin_encoding)).transpose()?;
+        let mut work =
+            Self { go, inputs: args.inputs.clone().unwrap_or_default(), stdin, stdin_artifact: None, output };
+        if let Some(input) = &args.stdin_from {
+            let source = RunKey::new(run.org.clone(), input.run().unwrap_or(&run.run).clone());
+            let (file, artifact) = store.open_artifact(&source, input.path())?;
+            work.stdin = Some(Box::new(BufReader::with_capacity(STDIN_PIECE_BYTES, file)));
+            work.stdin_artifact = Some((input.shown_as().clone(), artifact.hash));
+        }
+        Ok(work)
+    }
+}
+
+/// What an operation's payload is made from, besides its outcome.
+pub struct Findings {
+    pub skipped: Vec<Skipped>,
+    /// The whole size of the file that `artifact_read` was shown.
+    pub input_bytes: Option<u64>,
+}
+
+/// Sets the payload of an operation that was given GO.
+pub fn conclude(operation: &Operation, outcome: &mut Outcome, findings: &Findings) {
+    let payload = match operation {
+        Operation::ExecArgv(_) => json!({"skipped": findings.skipped}),
+        Operation::ArtifactRead(_) => {
+            let [read, _] = std::mem::take(&mut outcome.output);
+            json!({"content": read.inline, "encoding": read.encoding, "size": findings.input_bytes})
+        }
+        Operation::ArtifactWrite(args) => {
+            json!({"path": args.path, "bytes": outcome.artifacts.first().map(|file| file.bytes)})
+        }
+        _ => Value::Null,
+    };
+    let is_shown = outcome.verdict.is_none() || operation.exec().is_some();
+    outcome.payload = serde_json::from_value::<Map<String, Value>>(payload).ok().filter(|_| is_shown);
+}

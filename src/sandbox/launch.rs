@@ -1,0 +1,223 @@
+//! Builds a sandbox up to the gate. Nothing here depends on a request.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::PollFlags;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{fchown, pipe2};
+
+use super::blueprint::{Blueprint, Builder};
+use super::confine::Rules;
+use super::gate::{Gate, Report};
+use super::observe::View;
+use super::resources::{Resources, TornDown};
+use super::usage::Baseline;
+use crate::controls::{Step, checkpoint};
+use crate::host::cgroup::{Cgroup, CgroupLimits};
+use crate::plan::bwrap::{Word, descriptor};
+use crate::policy::Root;
+use crate::policy::admission::Kind;
+use crate::sys::mounts;
+use crate::sys::process::{Process, wait_for};
+use crate::sys::spawn::Launch;
+use crate::wire::Observed;
+
+const COMPLAINT_MAX_BYTES: u64 = 2048;
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A sandbox that waits for GO. It is used once.
+pub struct Paused {
+    pub(super) resources: Resources,
+    pub(super) waiting: Waiting,
+}
+
+pub(super) struct Waiting {
+    pub blueprint: Arc<Blueprint>,
+    pub gate: Gate,
+    pub pipes: Pipes,
+    pub view: View,
+    pub observed: Observed,
+    /// The payload's ruleset, less its executables. `None` without Landlock, or with nothing to spawn.
+    pub rules: Option<Rules>,
+    pub confined: bool,
+    pub baseline: Baseline,
+}
+
+/// Our ends, none of which blocks.
+pub(super) struct Pipes {
+    pub stdin: File,
+    pub output: [File; 2],
+}
+
+/// A build that failed, after its teardown.
+pub struct Unbuilt {
+    pub error: anyhow::Error,
+    pub(super) torn_down: Option<TornDown>,
+}
+
+impl Paused {
+    /// Readable once the sandbox has died.
+    pub fn liveness(&self) -> BorrowedFd<'_> {
+        self.waiting.gate.as_fd()
+    }
+
+    pub fn is_alive(&self) -> bool {
+        wait_for(self.liveness(), PollFlags::POLLIN, Duration::ZERO).is_ok_and(|has_spoken| !has_spoken)
+    }
+
+    /// Removes a sandbox that was never used, and says whether all of it went.
+    pub fn discard(self) -> bool {
+        let Self { mut resources, waiting } = self;
+        drop(waiting);
+        resources.tear_down().is_complete()
+    }
+}
+
+impl Builder {
+    /// `state` is a run's folder for bubblewrap to bind, where it cannot be attached later.
+    pub fn build(&self, kind: &Kind, state: Option<&Path>) -> Result<Paused, Unbuilt> {
+        let blueprint = self.blueprint(kind, state.is_some()).map_err(|error| Unbuilt { error, torn_down: None })?;
+        self.build_from(blueprint, state)
+    }
+
+    pub(super) fn build_from(&self, blueprint: Arc<Blueprint>, state: Option<&Path>) -> Result<Paused, Unbuilt> {
+        let mut resources =
+            Resources::new(Arc::clone(&self.host)).map_err(|error| Unbuilt { error, torn_down: None })?;
+        match acquire(&mut resources, &blueprint).and_then(|()| start(&mut resources, blueprint, state)) {
+            Ok(waiting) => Ok(Paused { resources, waiting }),
+            Err(error) => Err(Unbuilt { error, torn_down: Some(resources.tear_down()) }),
+        }
+    }
+}
+
+fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<()> {
+    let (host, limits) = (Arc::clone(&resources.host), &blueprint.profile.limits);
+    ensure!(host.assets.are_intact(), "an asset no longer matches its pin");
+    resources.workspace.make(&host.workspaces, resources.uid).context("cannot make the workspace")?;
+    checkpoint(Step::Workspace)?;
+    if let Some((quotas, uid)) = host.quotas.as_ref().zip(resources.uid) {
+        resources.workspace.limit(quotas, uid, limits).context("cannot set the quotas")?;
+    }
+    checkpoint(Step::Quota)?;
+    if let Some(branch) = &host.cgroups {
+        let cgroup = Cgroup::create(branch, resources.name()).context("cannot make the cgroup")?;
+        let cgroup = resources.cgroup.insert(cgroup);
+        cgroup.limit_size(&CgroupLimits::planned(limits, host.disk)).and_then(|()| cgroup.bind_memory())?;
+    }
+    checkpoint(Step::Cgroup)
+}
+
+fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Path>) -> anyhow::Result<Waiting> {
+    let (gate, their_gate) = Gate::pair()?;
+    let (pipes, their_pipes) = make_pipes(resources.uid)?;
+    let launch = describe(resources, &blueprint, state, their_pipes.into_iter().chain([their_gate]))?;
+    resources.bwrap = Some(resources.host.spawner.spawn(launch).context("cannot start bubblewrap")?);
+
+    let pid = match gate.expect() {
+        Ok((Report::Hello, pid)) => pid,
+        other => {
+            drop(gate);
+            return Err(explain_early_end(resources, &pipes, other.err()));
+        }
+    };
+    let shell = &*resources.shell.insert(Process::open(pid)?);
+    checkpoint(Step::Spawn)?;
+    let view = View::open(shell)?;
+    let (host, plan) = (&resources.host, &blueprint.plan);
+    let noexec =
+        plan.layout.mounts.iter().filter(|mount| mount.noexec).map(|mount| CString::new(mount.target.as_str()));
+    mounts::harden(view.namespace("mnt")?.as_fd(), &noexec.collect::<Result<Vec<_>, _>>()?)
+        .context("cannot harden the mounts")?;
+
+    let ruleset =
+        host.landlock_abi.map(|abi| Rules::granting(abi, &view, &plan.grants.sandbox)?.finish()).transpose()?;
+    gate.confine(ruleset.as_ref().map(AsFd::as_fd))?;
+    checkpoint(Step::Confine)?;
+    let spawning_abi = host.landlock_abi.filter(|_| blueprint.kind.handler.spawns());
+    let runtime = &host.runtimes[&blueprint.profile.runtime].runtime;
+    let rules = spawning_abi.map(|abi| Rules::for_payload(abi, &view, &plan.grants, &runtime.loaders)).transpose()?;
+
+    // The same sender again shows that the pid was not reused while it was being opened.
+    let (Report::Ready { confined }, sender) = gate.expect()? else { bail!("the shell did not report READY") };
+    ensure!(sender == pid, "READY came from another process");
+    ensure!(confined == ruleset.is_some(), "sandbox-init did not apply its Landlock ruleset");
+    let observed = view.verify(resources, &plan.layout.mounts).context("the sandbox differs from its plan")?;
+    if let Some(cgroup) = &resources.cgroup {
+        cgroup.limit_rates(&CgroupLimits::planned(&blueprint.profile.limits, host.disk))?;
+    }
+    let baseline = Baseline::read(resources)?;
+    checkpoint(Step::Observe)?;
+    Ok(Waiting { blueprint, gate, pipes, view, observed, rules, confined, baseline })
+}
+
+fn make_pipes(uid: Option<u32>) -> anyhow::Result<(Pipes, [OwnedFd; 3])> {
+    let pipe = |we_write: bool| -> nix::Result<(File, OwnedFd)> {
+        let (read, write) = pipe2(OFlag::O_CLOEXEC)?;
+        let (ours, theirs) = if we_write { (write, read) } else { (read, write) };
+        fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        // `>/dev/stderr` opens the pipe anew, which only its owner may.
+        uid.map_or(Ok(()), |id| fchown(&theirs, Some(id.into()), Some(id.into())))?;
+        Ok((ours.into(), theirs))
+    };
+    let [(stdin, first), (stdout, second), (stderr, third)] = [pipe(true)?, pipe(false)?, pipe(false)?];
+    Ok((Pipes { stdin, output: [stdout, stderr] }, [first, second, third]))
+}
+
+/// Fills the plan's symbols in.
+fn describe(
+    resources: &Resources,
+    blueprint: &Blueprint,
+    state: Option<&Path>,
+    first_descriptors: impl Iterator<Item = OwnedFd>,
+) -> anyhow::Result<Launch> {
+    let (host, limits) = (&resources.host, &blueprint.profile.limits);
+    let argv = blueprint.plan.argv.iter().map(|word| {
+        let path = match word {
+            Word::Text(text) => text.into(),
+            Word::Etc => host.runtimes[&blueprint.profile.runtime].etc.clone(),
+            Word::Root(Root::State) => state.context("there is no state to bind")?.to_owned(),
+            Word::Root(root) => resources.workspace.parked_path(&host.workspaces, *root),
+        };
+        Ok(CString::new(path.into_os_string().into_vec())?)
+    });
+    let mut descriptors: Vec<_> = first_descriptors.map(Arc::new).collect();
+    debug_assert_eq!(descriptors.len(), descriptor::GATE + 1);
+    descriptors
+        .extend([&host.assets.sandbox_init, &host.assets.capability_shell].map(|program| Arc::clone(&program.file)));
+    descriptors.push(blueprint.filter.reopen()?);
+    ensure!(blueprint.plan.layout.probe_copies.is_empty(), "this build has no probe");
+    let at_most = |resource, wanted: u64| getrlimit(resource).map(|(_, hard)| (resource, wanted.min(hard)));
+    Ok(Launch {
+        program: Arc::clone(&host.assets.bwrap.as_ref().context("there is no bubblewrap")?.file),
+        argv: argv.collect::<anyhow::Result<_>>()?,
+        descriptors,
+        cgroup: resources.cgroup.as_ref().map(|cgroup| Arc::clone(&cgroup.folder)),
+        uid: resources.uid,
+        limits: vec![
+            at_most(Resource::RLIMIT_CORE, 1)?,
+            at_most(Resource::RLIMIT_NOFILE, limits.open_files_max)?,
+            (Resource::RLIMIT_STACK, limits.stack_bytes),
+        ],
+    })
+}
+
+/// No payload has run, so what is on stderr is bubblewrap's own complaint.
+fn explain_early_end(resources: &Resources, pipes: &Pipes, error: Option<anyhow::Error>) -> anyhow::Error {
+    // Killed now, bubblewrap would leave us a child whose pid we never learned.
+    let _ = resources.bwrap.as_ref().map(|bwrap| bwrap.ends_within(EXIT_PATIENCE));
+    let mut complaint = Vec::new();
+    let _ = (&pipes.output[1]).take(COMPLAINT_MAX_BYTES).read_to_end(&mut complaint);
+    match String::from_utf8_lossy(&complaint).trim() {
+        "" => error.unwrap_or_else(|| anyhow::anyhow!("the sandbox spoke out of turn")),
+        complaint => anyhow::anyhow!("{complaint}"),
+    }
+}

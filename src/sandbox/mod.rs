@@ -1,0 +1,28 @@
+//! One sandbox's life: `Blueprint -> Paused -> Running -> Ended -> Outcome`. Each step consumes the one before.
+//! All of it blocks, and runs on the operation's own thread.
+
+mod blueprint;
+mod collect;
+mod confine;
+mod control;
+pub mod gate;
+mod handlers;
+mod launch;
+mod observe;
+mod operation;
+mod output;
+mod prepare;
+mod resources;
+mod state;
+mod stdin;
+pub mod trial;
+mod usage;
+mod verdicts;
+mod watch;
+
+pub use blueprint::Builder;
+pub use control::{Control, Interruption};
+pub use launch::Paused;
+pub use operation::{Job, Phase, Services, Timings, operate};
+pub use output::Forward;
+pub use state::StateQuotas;

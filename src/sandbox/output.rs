@@ -1,0 +1,207 @@
+//! What becomes of a payload's two output streams: kept inline, streamed, or stored. Memory stays within the cap.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+
+use crate::evidence::Delivered;
+use crate::store::Staged;
+use crate::wire::{Chunk, Encoding, Hasher, OnOutputCap, Stream};
+
+const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+/// How much of a truncated stream's end is held back for a streaming caller.
+const STREAMED_TAIL_MAX_BYTES: u64 = 256 << 10;
+
+/// A caller that takes output as it is written.
+pub trait Forward: Send {
+    fn send(&self, chunk: Chunk);
+    /// While it is, the pipes are not read, and so the payload waits. The operation is woken when that changes.
+    fn is_behind(&self) -> bool;
+}
+
+/// The first and the last bytes of all that was pushed.
+#[derive(Default)]
+struct Window {
+    head: Vec<u8>,
+    tail: VecDeque<u8>,
+    pushed: u64,
+}
+
+impl Window {
+    fn push(&mut self, bytes: &[u8], head_max: usize, tail_max: usize) {
+        self.pushed += bytes.len() as u64;
+        let (head, rest) = bytes.split_at(bytes.len().min(head_max - self.head.len()));
+        self.head.extend_from_slice(head);
+        let rest = &rest[rest.len().saturating_sub(tail_max)..];
+        self.tail.drain(..(self.tail.len() + rest.len()).saturating_sub(tail_max));
+        self.tail.extend(rest);
+    }
+
+    /// At most `budget` bytes, of which `head_bytes` are from the start, and where the cut is if there is one.
+    fn cut(self, budget: usize, head_bytes: usize) -> (Vec<u8>, Option<usize>) {
+        let mut kept = self.head;
+        kept.extend(self.tail);
+        if self.pushed <= budget as u64 {
+            return (kept, None);
+        }
+        let (head, tail) = (&kept[..head_bytes], &kept[kept.len() - (budget - head_bytes)..]);
+        // Cutting text must not turn it into something that is not text.
+        let continuation = tail.iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count();
+        let (text_head, text_tail) = (&head[..whole_characters(head)], &tail[continuation..]);
+        let is_text = str::from_utf8(text_head).is_ok() && str::from_utf8(text_tail).is_ok();
+        let (head, tail) = if is_text { (text_head, text_tail) } else { (head, tail) };
+        ([head, tail].concat(), Some(head.len()))
+    }
+}
+
+/// The length of `bytes` without a character that is cut off at their end, if they are text.
+fn whole_characters(bytes: &[u8]) -> usize {
+    match str::from_utf8(bytes) {
+        Err(error) if error.error_len().is_none() => error.valid_up_to(),
+        _ => bytes.len(),
+    }
+}
+
+#[derive(Default)]
+struct Sink {
+    written: u64,
+    window: Window,
+    file: Option<Staged>,
+    /// Of what was streamed or stored.
+    hasher: Hasher,
+    sent: u64,
+    /// The start of a character whose end has not been written yet.
+    unsent: Vec<u8>,
+    encoding: Encoding,
+}
+
+impl Sink {
+    fn forward(&mut self, to: &dyn Forward, stream: Stream, bytes: &[u8], is_last: bool) {
+        self.unsent.extend_from_slice(bytes);
+        let held_back = self.unsent.split_off(if is_last { self.unsent.len() } else { whole_characters(&self.unsent) });
+        let ready = std::mem::replace(&mut self.unsent, held_back);
+        if !ready.is_empty() {
+            self.hasher.update(&ready);
+            self.sent += ready.len() as u64;
+            let (data, encoding) = Encoding::encode(ready);
+            if encoding == Encoding::Base64 {
+                self.encoding = encoding;
+            }
+            to.send(Chunk { stream, data, encoding });
+        }
+    }
+}
+
+pub struct Output {
+    sinks: [Sink; 2],
+    forward: Option<Box<dyn Forward>>,
+    on_cap: OnOutputCap,
+    /// For both streams together, other than those that are stored.
+    cap: u64,
+    counted: u64,
+    /// For the stored streams together.
+    file_room: u64,
+    is_file_cut: bool,
+}
+
+pub struct Finished {
+    pub delivered: [Delivered; 2],
+    pub files: [Option<Staged>; 2],
+    /// For each stream that lost its middle, the offset in the delivered bytes at which it is missing.
+    pub cuts: [Option<u64>; 2],
+    pub is_over_cap: bool,
+    pub is_file_cut: bool,
+}
+
+impl Output {
+    pub fn new(cap: u64, on_cap: OnOutputCap, forward: Option<Box<dyn Forward>>) -> Self {
+        Self { sinks: Default::default(), forward, on_cap, cap, counted: 0, file_room: 0, is_file_cut: false }
+    }
+
+    pub fn store_in(&mut self, files: [Option<Staged>; 2], max_bytes: u64) {
+        self.sinks.iter_mut().zip(files).for_each(|(sink, file)| sink.file = file);
+        self.file_room = max_bytes;
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.forward.as_ref().is_some_and(|forward| forward.is_behind())
+    }
+
+    /// Whether the payload has written more than it may.
+    pub fn must_stop(&self) -> bool {
+        self.on_cap == OnOutputCap::Kill && (self.counted > self.cap || self.is_file_cut)
+    }
+
+    /// How much of the cap is kept for the ends of truncated streams.
+    fn tail_bytes(&self) -> u64 {
+        match (self.on_cap, &self.forward) {
+            (OnOutputCap::Truncate, Some(_)) => STREAMED_TAIL_MAX_BYTES.min(self.cap / 2),
+            (OnOutputCap::Truncate, None) => self.cap - self.cap / 2,
+            (OnOutputCap::Kill, _) => 0,
+        }
+    }
+
+    pub fn push(&mut self, index: usize, bytes: &[u8]) -> io::Result<()> {
+        let (tail_bytes, sink) = (self.tail_bytes(), &mut self.sinks[index]);
+        let fitting = |room: u64| bytes.split_at(bytes.len().min(usize::try_from(room).unwrap_or(usize::MAX)));
+        sink.written += bytes.len() as u64;
+        if let Some(file) = &mut sink.file {
+            let (kept, lost) = fitting(self.file_room);
+            self.file_room -= kept.len() as u64;
+            self.is_file_cut |= !lost.is_empty();
+            sink.hasher.update(kept);
+            return file.write_all(kept);
+        }
+        let head_max = self.cap - tail_bytes;
+        let (early, late) = fitting(head_max.saturating_sub(self.counted));
+        self.counted += bytes.len() as u64;
+        match (&self.forward, self.on_cap) {
+            (Some(forward), _) => {
+                sink.forward(forward.as_ref(), STREAMS[index], early, false);
+                sink.window.push(late, 0, tail_bytes as usize);
+            }
+            (None, OnOutputCap::Truncate) => sink.window.push(bytes, head_max as usize, tail_bytes as usize),
+            (None, OnOutputCap::Kill) => {
+                sink.window.push(early, head_max as usize, 0);
+                sink.window.pushed += late.len() as u64;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many bytes of its window a stream may deliver. Each gets half, and whatever the other leaves.
+    fn budget(&self, index: usize) -> u64 {
+        let (own, other) = (&self.sinks[index].window, &self.sinks[1 - index].window);
+        let shared = if self.forward.is_some() { self.tail_bytes() } else { self.cap };
+        match self.on_cap {
+            OnOutputCap::Kill => own.head.len() as u64,
+            OnOutputCap::Truncate => (shared / 2).max(shared.saturating_sub(other.pushed)),
+        }
+    }
+
+    pub fn finish(mut self) -> Finished {
+        let mut cuts = [None; 2];
+        let budgets = [0, 1].map(|index| self.budget(index) as usize);
+        let files = self.sinks.each_mut().map(|sink| sink.file.take());
+        let delivered = [0, 1].map(|index| {
+            let (mut sink, budget) = (std::mem::take(&mut self.sinks[index]), budgets[index]);
+            let head_bytes = match (self.on_cap, &self.forward) {
+                (_, Some(_)) => 0,
+                (OnOutputCap::Truncate, None) => budget / 2,
+                (OnOutputCap::Kill, None) => budget,
+            };
+            let (rest, cut) = std::mem::take(&mut sink.window).cut(budget, head_bytes);
+            cuts[index] = cut.map(|cut| sink.sent + cut as u64);
+            match &self.forward {
+                None if files[index].is_none() => return Delivered::inline(rest, sink.written),
+                None => {}
+                Some(forward) => {
+                    // What was held back belongs to a character that the cut has split.
+                    sink.unsent.truncate(if cut.is_some() { 0 } else { usize::MAX });
+                    sink.forward(forward.as_ref(), STREAMS[index], &rest, true);
+                }
+            }
+            Delivered { inline: None, encoding: sink.encoding, written_bytes: sink.written, hash: sink.hasher.finish() }
+        });
+        Finished { delivered, files, cuts, is_over_cap: self.counted > self.cap, is_file_cut: self.is_file_cut }
+    }
+}

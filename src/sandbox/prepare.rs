@@ -1,0 +1,170 @@
+//! All that depends on the request, applied at the gate, and then GO.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::ensure;
+use nix::fcntl::AtFlags;
+use nix::sys::stat::fstatat;
+use serde_json::json;
+
+use super::confine::{Allowlist, Rules};
+use super::handlers::Work;
+use super::launch::Waiting;
+use super::operation::{Job, Services};
+use super::output::Forward;
+use super::resources::Resources;
+use super::state;
+use super::stdin::Feed;
+use super::watch::Running;
+use crate::controls::{Step, checkpoint};
+use crate::evidence::Launched;
+use crate::host::cgroup::CgroupLimits;
+use crate::host::quota::Record;
+use crate::plan::environment;
+use crate::policy::Root;
+use crate::policy::admission::Verdict;
+use crate::policy::limits::{ProfileLimits, Quota};
+use crate::wire::{Digest, Landlock, Limits, Network, Operation, Reason};
+
+/// An error may be a `Verdict` or a `StoreError`. After one, no payload has run.
+pub fn go<'a>(
+    services: &Services,
+    job: &'a Job,
+    forward: Option<Box<dyn Forward>>,
+    resources: &mut Resources,
+    mut waiting: Waiting,
+    state: Option<BorrowedFd<'_>>,
+) -> anyhow::Result<Running<'a>> {
+    let (dispatch, admitted, host) = (&job.submitted.dispatch, &job.admitted, &services.builder.host);
+    let blueprint = waiting.blueprint.clone();
+    let (profile, runtime) = (&blueprint.profile, &host.runtimes[&blueprint.profile.runtime]);
+    let environment = environment::generate(&runtime.runtime, profile, &admitted.limits, state.is_some());
+    let mut work = Work::new(dispatch, admitted, &services.store, environment, forward)?;
+
+    let inputs = resources.workspace.root(Root::Input)?;
+    let mut shown = if work.inputs.is_empty() {
+        Vec::new()
+    } else {
+        services.store.link_inputs(&dispatch.run_key(), &work.inputs, inputs)?
+    };
+    let input_bytes = match &dispatch.operation {
+        Operation::ArtifactRead(args) => {
+            Some(fstatat(inputs, args.path.as_str(), AtFlags::AT_SYMLINK_NOFOLLOW)?.st_size as u64)
+        }
+        _ => None,
+    };
+    shown.extend(work.stdin_artifact.take());
+    shown.sort();
+    shown.dedup();
+    state.map_or(Ok(()), |folder| state::attach(&mut waiting, folder))?;
+    checkpoint(Step::Inputs)?;
+
+    if let Some(program) = &admitted.program {
+        let approved = &host.approved[&admitted.kind.profile];
+        let allowlist = Allowlist { listed: &dispatch.allowed_executables, program, profile, approved, runtime };
+        allowlist.apply(&waiting.view, waiting.rules.as_mut())?;
+    }
+    let limits = narrow_and_read_limits(resources, &waiting, &admitted.limits, state)?;
+    if dispatch.network == Network::ProxyOnly {
+        let narrowed = dispatch.operation.exec().and_then(|args| args.egress.as_deref());
+        let link = services.network.connect(waiting.view.namespace("net")?.as_fd(), profile, narrowed);
+        let link = link.map_err(|why| Verdict::new(Reason::ProxyOnlyUnavailable, why.to_string()))?;
+        environment::extend(&mut work.go.environment, resources.link.insert(link).environment());
+    }
+
+    let ruleset = waiting.rules.take().map(Rules::finish).transpose()?;
+    let stdin = Feed::new(waiting.pipes.stdin, work.stdin);
+    job.control.interruption().map_or(Ok(()), |interruption| Err(Verdict::from(interruption)))?;
+    checkpoint(Step::Go)?;
+    let (at, started) = (SystemTime::now(), Instant::now());
+    waiting.gate.go(&work.go, ruleset.as_ref().map(AsFd::as_fd))?;
+
+    // The payload is starting, and these need not delay it.
+    let shown: Vec<_> = shown.iter().map(|(path, hash)| json!({"path": path, "hash": hash})).collect();
+    let launched = Launched {
+        profile_hash: blueprint.plan.profile_hash(dispatch.network, &admitted.limits, state.is_some()),
+        seccomp_hash: blueprint.filter.hash.clone(),
+        inputs_hash: Digest::of_json(&shown),
+        network: if resources.link.is_some() { Network::ProxyOnly } else { Network::Off },
+        proxy: resources.link.as_ref().map(|link| link.evidence()),
+        limits,
+        landlock: landlock(host.landlock_abi, waiting.confined && !admitted.kind.handler.spawns()),
+        observed: waiting.observed,
+        at,
+        duration: Duration::ZERO,
+    };
+    let Waiting { gate, view, baseline, .. } = waiting;
+    Ok(Running {
+        gate,
+        view,
+        baseline,
+        pipes: waiting.pipes.output.map(Some),
+        stdin,
+        output: work.output,
+        launched,
+        started,
+        input_bytes,
+    })
+}
+
+/// Where a payload is spawned, `rulesetApplied` waits for its own layer to be attested.
+fn landlock(abi: Option<u32>, ruleset_applied: bool) -> Landlock {
+    let reason = abi.is_none().then(|| "kernel_unsupported".to_owned());
+    Landlock { available: abi.is_some(), enabled: abi.is_some(), abi, ruleset_applied, reason }
+}
+
+/// Returns the limits as the kernel reports them now, however long the sandbox was parked.
+pub fn narrow_and_read_limits(
+    resources: &Resources,
+    waiting: &Waiting,
+    wanted: &ProfileLimits,
+    state: Option<BorrowedFd<'_>>,
+) -> anyhow::Result<Limits> {
+    let (host, built) = (&resources.host, &waiting.blueprint.profile.limits);
+    if wanted.stack_bytes != built.stack_bytes {
+        waiting.gate.limit_stack(wanted.stack_bytes)?;
+    }
+    let stack_bytes = waiting.view.limit("Max stack size")?;
+    ensure!(stack_bytes == wanted.stack_bytes, "the stack limit is {stack_bytes}");
+
+    let planned = CgroupLimits::planned(wanted, host.disk);
+    let mut cgroup_limits = None;
+    if let Some(cgroup) = &resources.cgroup {
+        if planned != CgroupLimits::planned(built, host.disk) {
+            cgroup.limit_size(&planned)?;
+        }
+        let read = cgroup_limits.insert(cgroup.limits()?);
+        ensure!(*read == planned, "the cgroup's limits are {read:?}");
+    }
+
+    let records = read_quotas(resources, state)?;
+    for (root, record) in &records {
+        let read = Quota { bytes: record.max_bytes, files: record.max_files };
+        ensure!(Some(read) == wanted.quota(*root), "the quota of {} is {read:?}", root.name());
+    }
+    let quota = |wanted: Root| records.iter().find(|(root, _)| *root == wanted).map(|(_, record)| record.max_bytes);
+    let cgroup_limits = cgroup_limits.as_ref();
+    Ok(Limits {
+        timeout_ms: wanted.timeout_ms,
+        stdio_max_bytes: wanted.stdio_max_bytes,
+        pids_max: cgroup_limits.map(|read| read.pids_max),
+        memory_max_bytes: cgroup_limits.map(|read| read.memory_max_bytes),
+        cpu_max: cgroup_limits.map(|read| read.cpu_max.clone()),
+        io_max: cgroup_limits.map(|read| read.io_max.clone()).filter(|lines| !lines.is_empty()),
+        workspace_max_bytes: [Root::Output, Root::Logs, Root::Tmp].map(quota).into_iter().sum(),
+        workspace_output_max_bytes: quota(Root::Output),
+        workspace_logs_max_bytes: quota(Root::Logs),
+        state_max_bytes: quota(Root::State),
+        cpu_time_ms: wanted.cpu_time_ms,
+        stack_bytes,
+    })
+}
+
+/// The kernel's record of each quota that binds the sandbox. Empty on a host without quotas.
+pub fn read_quotas(resources: &Resources, state: Option<BorrowedFd<'_>>) -> anyhow::Result<Vec<(Root, Record)>> {
+    let Some(quotas) = &resources.host.quotas else { return Ok(Vec::new()) };
+    let mut records = resources.workspace.quotas(quotas)?;
+    records.extend(state.map(|folder| quotas.read_folder(folder)).transpose()?.map(|record| (Root::State, record)));
+    Ok(records)
+}

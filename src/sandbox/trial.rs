@@ -1,0 +1,84 @@
+//! Health's proof that all layers work together: one real sandbox, which writes past a tiny quota and is killed.
+
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use nix::errno::Errno;
+use nix::poll::PollFlags;
+
+use super::blueprint::Builder;
+use super::gate::{Exit, Go, Report, Stage};
+use super::launch::Paused;
+use super::prepare::narrow_and_read_limits;
+use crate::host::readiness::sandbox_fix;
+use crate::policy::Root;
+use crate::policy::admission::Kind;
+use crate::policy::limits::{BYTE_LIMIT_STEP, ProfileLimits};
+use crate::policy::manifest::{Handler, OperationEntry, Profile, SeccompProfile};
+use crate::sys::process::wait_for;
+use crate::wire::{Check, DEFAULT_PROFILE, Network};
+
+const WRITTEN_BYTES: u64 = 4 * BYTE_LIMIT_STEP;
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn run(builder: &Builder) -> Vec<Check> {
+    let refusal = match attempt(builder) {
+        Ok(refusal) => refusal,
+        Err(error) => {
+            let is_full = super::verdicts::is_disk_full(&error);
+            let fix = if is_full {
+                "free space on the data disk: delete runs, or enlarge it".to_owned()
+            } else {
+                sandbox_fix()
+            };
+            return vec![Check::failed("sandbox", format!("{error:#}"), fix)];
+        }
+    };
+    let killed = if builder.host.cgroups.is_some() { "killed by cgroup.kill" } else { "killed" };
+    let sandbox = Check::passed("sandbox", format!("one was built, read back, run, {killed} and removed"));
+    let quota = builder.host.quotas.as_ref().map(|_| match refusal {
+        Some(errno) => Check::passed("quotaEnforced", format!("a write past a quota failed with {errno:?}")),
+        None => Check::failed(
+            "quotaEnforced",
+            "a write went past its quota",
+            "mount the root with prjquota, not pqnoenforce",
+        ),
+    });
+    [sandbox].into_iter().chain(quota).collect()
+}
+
+/// Returns the error that stopped the write, if one did.
+fn attempt(builder: &Builder) -> anyhow::Result<Option<Errno>> {
+    let handler = Handler::ArtifactWrite;
+    let entry = OperationEntry {
+        handler,
+        network: vec![Network::Off],
+        writable: vec![Root::Output],
+        seccomp: SeccompProfile::Base,
+    };
+    let limits = ProfileLimits { workspace_output_max_bytes: BYTE_LIMIT_STEP, ..ProfileLimits::default() };
+    let default = builder.host.assets.manifest.profile(DEFAULT_PROFILE).context("there is no default profile")?;
+    let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false };
+    let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() }, false)?);
+    let Paused { mut resources, waiting } = builder.build_from(blueprint, None).map_err(|unbuilt| unbuilt.error)?;
+    narrow_and_read_limits(&resources, &waiting, &limits, None)?;
+
+    let file = format!("{}/trial", Root::Output.path());
+    waiting.gate.go(&Go { length_bytes: WRITTEN_BYTES, ..Go::new(handler, vec![file]) }, None)?;
+    let (mut stdin, mut left) = (&waiting.pipes.stdin, &vec![0; WRITTEN_BYTES as usize][..]);
+    while !left.is_empty() && wait_for(stdin.as_fd(), PollFlags::POLLOUT, PATIENCE)? {
+        // The pipe breaks once the quota has stopped the shell.
+        left = stdin.write(left).map_or(&[], |written| &left[written..]);
+    }
+    let refusal = match waiting.gate.next_report()?.0 {
+        Report::Failed { stage: Stage::File, errno: errno @ (Errno::ENOSPC | Errno::EDQUOT) } => Some(errno),
+        Report::Exited(Exit::Code(0)) => None,
+        other => anyhow::bail!("the shell reported {other:?}"),
+    };
+    drop(waiting);
+    ensure!(resources.tear_down().is_complete(), "the sandbox could not be removed; the log says why");
+    Ok(refusal)
+}

@@ -1,0 +1,171 @@
+//! From how a sandbox ended, and from the kernel's counters, to a status. Never from the program's output.
+
+use std::io;
+
+use nix::errno::Errno;
+
+use super::gate::{Exit, Stage};
+use super::operation::Job;
+use super::watch::End;
+use crate::evidence::Outcome;
+use crate::host::cgroup::Extremes;
+use crate::host::quota::{Record, is_hit};
+use crate::policy::Root;
+use crate::policy::admission::Verdict;
+use crate::store::StoreError;
+use crate::wire::{LimitHit, OnOutputCap, Reason};
+
+/// What the kernel and the drain counted.
+pub struct Counters<'a> {
+    pub extremes: Option<Extremes>,
+    pub quotas: &'a [(Root, Record)],
+    pub cpu_time_us: u64,
+    pub is_over_cap: bool,
+    pub is_file_cut: bool,
+}
+
+pub fn is_disk_full(error: &anyhow::Error) -> bool {
+    error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|error| error.raw_os_error() == Some(libc::ENOSPC))
+}
+
+/// A failure of the host's. Its cause may name host paths, so it goes to the log and not to the caller.
+pub fn of_error(error: &anyhow::Error, otherwise: Reason) -> Verdict {
+    if let Some(verdict) = error.downcast_ref::<Verdict>() {
+        return verdict.clone();
+    }
+    match error.downcast_ref::<StoreError>() {
+        Some(StoreError::NotFound(message)) => return Verdict::new(Reason::ArtifactNotFound, message),
+        Some(StoreError::Full(message)) => return Verdict::new(Reason::StoreFull, message),
+        Some(StoreError::Clash(message) | StoreError::Busy(message)) => {
+            return Verdict::new(Reason::HandlerFailed, message);
+        }
+        _ => tracing::error!(error = format!("{error:#}"), reason = %otherwise, "an operation failed"),
+    }
+    match otherwise {
+        _ if is_disk_full(error) => {
+            Verdict::new(Reason::StoreFull, "the host's data disk is full; delete runs or enlarge it")
+        }
+        Reason::SandboxSetupFailed => {
+            Verdict::new(otherwise, "the host could not build the sandbox; the supervisor's log and `health` say why")
+        }
+        _ => Verdict::new(otherwise, "the supervisor could not finish the operation; its log says why"),
+    }
+}
+
+pub fn judge(job: &Job, end: End, counters: &Counters<'_>, outcome: &mut Outcome) {
+    let spawns = job.admitted.kind.handler.spawns();
+    let killed_for_memory = counters.extremes.is_some_and(|extremes| extremes.killed_for_memory);
+    let ended_well = matches!(end, End::Exited(Exit::Code(0)));
+    match end {
+        End::Exited(Exit::Code(code)) if spawns => outcome.exit_code = Some(code),
+        End::Exited(Exit::Signal(signal)) => outcome.signal = Some(signal),
+        End::Exited(_) | End::Failed { .. } => {}
+        _ => outcome.signal = spawns.then_some(libc::SIGKILL),
+    }
+    let is_out_of_cpu = matches!(end, End::CpuTime);
+    match end {
+        End::Failed { stage, errno, interpreter } => outcome.note(of_failure(job, stage, errno, interpreter)),
+        End::Vanished if !killed_for_memory => {
+            outcome.note(Verdict::new(Reason::HandlerFailed, "the sandbox's first process died before it reported"));
+        }
+        End::Deadline => {
+            let limit = job.admitted.limits.timeout_ms;
+            outcome.note(Verdict::new(
+                Reason::Timeout,
+                format!("it ran for {limit} ms; raise timeoutMs, up to the profile's"),
+            ));
+        }
+        End::Broken(error) => outcome.note(of_error(&error, Reason::HandlerFailed)),
+        _ => {}
+    }
+    judge_limits(job, counters, is_out_of_cpu, ended_well, outcome);
+}
+
+fn judge_limits(job: &Job, counters: &Counters<'_>, is_out_of_cpu: bool, ended_well: bool, outcome: &mut Outcome) {
+    let limits = &job.admitted.limits;
+    let on_cap = job.submitted.dispatch.operation.exec().and_then(|args| args.on_output_cap).unwrap_or_default();
+    let mut hit = |limit: LimitHit, is_fatal: bool, reason: Reason, message: String| {
+        outcome.limits_hit.insert(limit);
+        if is_fatal {
+            outcome.note(Verdict::new(reason, message));
+        }
+    };
+    if let Some(limit) = limits.cpu_time_ms.filter(|limit| is_out_of_cpu || counters.cpu_time_us / 1000 > *limit) {
+        hit(
+            LimitHit::CpuTime,
+            true,
+            Reason::CpuTimeExceeded,
+            format!("it used its {limit} ms of CPU time; raise cpuTimeMs"),
+        );
+    }
+    if counters.extremes.is_some_and(|extremes| extremes.killed_for_memory) {
+        let message =
+            format!("it needed more than {} MiB of memory; raise memoryMaxBytes", limits.memory_max_bytes >> 20);
+        hit(LimitHit::Memory, true, Reason::MemoryLimitExceeded, message);
+    }
+    if counters.is_over_cap {
+        let message = format!(
+            "it wrote more than {} bytes of output; use onOutputCap \"truncate\", stdoutTo, or streaming",
+            limits.stdio_max_bytes
+        );
+        hit(LimitHit::Stdio, on_cap == OnOutputCap::Kill, Reason::OutputCapExceeded, message);
+    }
+    if counters.extremes.is_some_and(|extremes| extremes.fork_refused) {
+        let message = format!("it needed more than {} processes and threads; raise pidsMax", limits.pids_max);
+        hit(LimitHit::Pids, !ended_well, Reason::PidsLimitExceeded, message);
+    }
+    if counters.is_file_cut {
+        let message = "stdoutTo and stderrTo passed the output quota; raise workspaceOutputMaxBytes".to_owned();
+        hit(LimitHit::Output, on_cap == OnOutputCap::Kill, Reason::WorkspaceQuotaExceeded, message);
+    }
+    for (root, record) in counters.quotas.iter().filter(|(_, record)| is_hit(record)) {
+        let (limit, bytes_key, files_key) = match root {
+            Root::Output => (LimitHit::Output, "workspaceOutputMaxBytes", "workspaceMaxFiles"),
+            Root::Logs => (LimitHit::Logs, "workspaceLogsMaxBytes", "workspaceMaxFiles"),
+            Root::State => (LimitHit::State, "stateMaxBytes", "stateMaxFiles"),
+            Root::Tmp | Root::Input => (LimitHit::Workspace, "workspaceMaxBytes", "workspaceMaxFiles"),
+        };
+        let key = if record.used_files >= record.max_files { files_key } else { bytes_key };
+        hit(
+            limit,
+            !ended_well,
+            Reason::WorkspaceQuotaExceeded,
+            format!("{} is full; raise the profile's {key}", root.path()),
+        );
+    }
+}
+
+fn of_failure(job: &Job, stage: Stage, errno: Errno, interpreter: Option<String>) -> Verdict {
+    let program = job.admitted.program.as_ref().map_or("", |program| program.as_str());
+    let (reason, message) = match (stage, errno, interpreter) {
+        (Stage::Exec, Errno::EACCES, Some(line)) => (
+            Reason::ExecutableNotAllowed,
+            format!(
+                "{program} is a script for {line:?}; add that interpreter to allowedExecutables, and make the script executable"
+            ),
+        ),
+        (Stage::Exec, Errno::EACCES, None) => {
+            (Reason::ExecutableNotAllowed, format!("{program} is not executable; store it with ?executable=true"))
+        }
+        (Stage::Exec, Errno::ENOENT, Some(line)) => {
+            (Reason::ExecutableNotFound, format!("{program} is a script for {line:?}, which is not in the runtime"))
+        }
+        (Stage::Exec, Errno::ENOENT, None) => {
+            (Reason::ExecutableNotFound, format!("{program} needs a loader that is not in the runtime"))
+        }
+        (Stage::Exec, ..) => (Reason::HandlerFailed, format!("cannot start {program}: {}", errno.desc())),
+        (Stage::Cwd, ..) => (Reason::HandlerFailed, format!("cannot enter or make args.cwd: {}", errno.desc())),
+        (Stage::File, Errno::ENOSPC | Errno::EDQUOT, _) => (
+            Reason::WorkspaceQuotaExceeded,
+            "the file does not fit; raise the profile's workspaceOutputMaxBytes".to_owned(),
+        ),
+        (Stage::File, ..) => (Reason::HandlerFailed, format!("cannot copy the file: {}", errno.desc())),
+        (Stage::Landlock | Stage::Request | Stage::Spawn, ..) => {
+            (Reason::SandboxSetupFailed, format!("the sandbox failed at {stage:?}: {}", errno.desc()))
+        }
+    };
+    Verdict::new(reason, message)
+}
