@@ -137,7 +137,10 @@ class Supervisor(Api):
     def stop(self, number: int = signal.SIGTERM) -> int:
         """Signals the daemon and returns its exit code, or minus the signal that ended it."""
         self.daemon.signal(number)
-        return self.daemon.wait()
+        code = self.daemon.wait()
+        # A child that had not reached its exec holds the socket a moment longer.
+        wait_for(lambda: not self.listening(), "the daemon's socket to close")
+        return code
 
     def log(self) -> str:
         return self.service.log() if self.service else ""

@@ -27,7 +27,7 @@ fn only_regular_files_with_good_names_are_collected() {
     let large = "x".repeat((1 << 20) + 1);
     write(folder.join("sub/größe 1.txt"), "text");
     write(folder.join("large"), &large);
-    fs::set_permissions(folder.join("large"), fs::Permissions::from_mode(0o4700)).unwrap();
+    fs::set_permissions(folder.join("large"), fs::Permissions::from_mode(0o700)).unwrap();
     write(folder.join(".logs/op/forged"), "");
     write(folder.join("new\nline"), "");
     write(folder.join(OsStr::from_bytes(b"\xff")), "");

@@ -1,0 +1,212 @@
+"""A run's artifacts: their routes, and how operations read and add to them."""
+
+import base64
+import hashlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import (
+    MIB,
+    Scenario,
+    artifact_read,
+    artifact_write,
+    bash,
+    exec_argv,
+    fresh,
+    host_only,
+    python,
+    run_path,
+    wait_for,
+)
+
+
+def digest(content):
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+def paths(entries):
+    return [entry["path"] for entry in entries]
+
+
+@host_only
+class Routes(Scenario):
+    def test_a_file_goes_in_comes_out_and_is_deleted(self):
+        api, run, content = self.supervisor, fresh("run"), bytes(range(256)) * 5000
+        for path, body in {"dir/größe 100% ?#+.bin": content, "empty": b""}.items():
+            entry = {"path": path, "bytes": len(body), "hash": digest(body), "executable": False}
+            self.assertEqual(api.artifact("PUT", run, path, body).expect(200).json, entry)
+            self.assertEqual(api.artifacts(run), [entry])
+            usage = api.get(f"{run_path(run)}/usage").json
+            self.assertEqual(usage, {"bytes": len(body), "files": 1})
+            answer = api.artifact("GET", run, path).expect(200)
+            self.assertEqual(answer.body, body)
+            self.assertEqual(answer.headers["ETag"], f'"{digest(body)}"')
+            self.assertEqual(answer.headers["Content-Length"], str(len(body)))
+            self.assertEqual(api.artifact("DELETE", run, path).expect(200).json, {})
+            for method in ("GET", "DELETE"):
+                self.assert_refused(api.artifact(method, run, path), 404, "not_found")
+
+    def test_bad_uploads_are_refused_and_change_nothing(self):
+        api, run = self.supervisor, fresh("run")
+        api.upload(run, "dir/file", b"old")
+        for path in ("dir", "dir/file/below", ".logs/op/forged"):
+            self.assert_refused(
+                api.artifact("PUT", run, path, b"x"), 400, "invalid_request", "path"
+            )
+        route = f"{run_path(run)}/artifacts/dir/file"
+        answer = api.request("PUT", f"{route}?executable=yes", b"x")
+        self.assert_refused(answer, 400, "invalid_request", "executable")
+        connection = api.send("PUT", route, b"half", {"Content-Length": "8"})
+        self.addCleanup(connection.close)
+        connection.sock.shutdown(1)
+        self.assertEqual(connection.getresponse().status, 400)
+        self.assertEqual(api.download(run, "dir/file"), b"old")
+        self.assertEqual(paths(api.artifacts(run)), ["dir/file"])
+
+    def test_deleting_a_run_spares_its_namesakes(self):
+        api, run = self.supervisor, fresh("run")
+        for org, name in (("one", run), ("two", run), ("one", f"{run}x")):
+            api.upload(name, "file", b"x", org)
+        for _ in range(2):
+            self.assertEqual(api.request("DELETE", run_path(run, "one")).expect(200).json, {})
+        self.assertEqual(api.artifacts(run, "one"), [])
+        self.assertEqual(api.download(run, "file", "two"), b"x")
+        self.assertEqual(api.download(f"{run}x", "file", "one"), b"x")
+
+    def test_a_large_file_is_streamed_both_ways(self):
+        api, run, before = self.supervisor, fresh("run"), self.supervisor.memory_bytes()
+        most = before
+
+        def pieces():
+            nonlocal most
+            for number in range(100):
+                yield bytes([number]) * MIB
+                most = max(most, api.memory_bytes())
+
+        stored = api.artifact("PUT", run, "large", pieces()).expect(200).json
+        connection, hasher = api.send("GET", f"{run_path(run)}/artifacts/large"), hashlib.sha256()
+        self.addCleanup(connection.close)
+        answer = connection.getresponse()
+        while piece := answer.read(MIB):
+            hasher.update(piece)
+            most = max(most, api.memory_bytes())
+        self.assert_result(stored, bytes=100 * MIB, hash=f"sha256:{hasher.hexdigest()}")
+        self.assertLess(most - before, 20 * MIB)
+        api.request("DELETE", run_path(run)).expect(200)
+
+
+@host_only
+class Limits(Scenario):
+    settings = {"config": {"store": {"runMaxBytes": MIB, "runMaxFiles": 3}}}
+
+    def test_too_many_bytes_are_refused_whether_declared_or_not(self):
+        api, run = self.supervisor, fresh("run")
+        route = f"{run_path(run)}/artifacts/file"
+        unsent = {"Content-Length": str(1 << 40), "Expect": "100-continue"}
+        for body, headers in (
+            (None, unsent),
+            (bytes(MIB + 1), None),
+            (iter([bytes(MIB)] * 8), None),
+        ):
+            error = self.assert_refused(api.request("PUT", route, body, headers), 507, "store_full")
+            self.assertIn("runMaxBytes", error["message"])
+        for _ in range(2):  # the file that is replaced makes room
+            api.upload(run, "file", bytes(MIB))
+
+    def test_uploads_at_once_cannot_pass_the_limit_together(self):
+        api, run = self.supervisor, fresh("run")
+        with ThreadPoolExecutor(8) as pool:
+            answers = pool.map(lambda name: api.artifact("PUT", run, name, b"x"), "abcdefgh")
+        self.assertEqual(sorted(answer.status for answer in answers), [200] * 3 + [507] * 5)
+
+
+class Lifetime(Scenario):
+    @host_only
+    def test_a_run_expires(self):
+        api = self.start_supervisor(config={"store": {"expireSeconds": 1}})
+        api.upload("run", "file", b"x")
+        wait_for(lambda: api.artifacts("run") == [], "the run to expire")
+        wait_for(lambda: not list(api.footprint.visible_root.glob("**/blobs/*")), "its file to go")
+
+    def test_a_sigkill_keeps_what_was_acknowledged_and_nothing_else(self):
+        api = self.start_supervisor()
+        api.upload("run", "uploaded", b"1")
+        self.assert_ok(api.run(bash("printf 2 >made", run="run")))
+        route = f"{run_path('run')}/artifacts/uploaded"
+        self.addCleanup(api.send("PUT", route, b"half", {"Content-Length": "8"}).close)
+
+        def files(folder):
+            return list(api.footprint.visible_root.glob(f"**/{folder}/*"))
+
+        wait_for(lambda: files("staging"), "the upload to start")
+        api.stop(signal.SIGKILL)
+        api.start()
+        self.assertEqual([api.download("run", path) for path in ("uploaded", "made")], [b"1", b"2"])
+        self.assertEqual((len(files("blobs")), files("staging")), (2, []))
+
+
+class Operations(Scenario):
+    def test_inputs_come_as_files_folders_and_from_another_run_and_cannot_change(self):
+        api, run, shared = self.supervisor, fresh("run"), fresh("run")
+        for name in ("set/a", "set/deep/b", "settle"):
+            api.upload(run, name, name.encode())
+        api.upload(shared, "data", b"shared")
+        inputs = ["set", {"path": "data", "run": shared, "as": "x/y"}]
+        script = "cd ../input; find . -type f | sort; cat x/y; echo >>x/y || chmod +w x/y || rm x/y"
+        tools = ["find", "sort", "cat", "chmod", "rm"]
+        result = api.run(bash(script, allow=tools, run=run, inputs=inputs))
+        self.assert_ok(result, exitCode=1, stdout="./set/a\n./set/deep/b\n./x/y\nshared")
+        self.assertEqual(result["stderr"].count("Read-only file system"), 2, result["stderr"])
+        self.assertEqual(api.download(shared, "data"), b"shared")
+
+    def test_what_is_no_regular_file_is_skipped_with_a_reason(self):
+        script = """mkdir -p shut .logs; echo x >shut/f; echo x >tool; echo x >.logs/forged
+                    chmod 4755 tool; chmod 0 shut/f shut; ln -s /usr/bin/ls link; mkfifo fifo"""
+        result = self.run_ok(bash(script, allow=["mkdir", "chmod", "ln", "mkfifo"]))
+        executable = {entry["path"]: entry["executable"] for entry in result["artifacts"]}
+        self.assertEqual(executable, {"shut/f": False, "tool": True})
+        self.assertEqual(paths(result["payload"]["skipped"]), [".logs", "fifo", "link"])
+
+    @host_only
+    def test_outputs_narrow_what_is_collected(self):
+        script = "mkdir d; : >a; : >b; : >d/c"
+        result = self.run_ok(bash(script, allow=["mkdir"], outputs=["d", "a", "typo"]))
+        self.assertEqual(paths(result["artifacts"]), ["a", "d/c"])
+        self.assertEqual(paths(result["payload"]["skipped"]), ["typo"])
+        self.run_ok(bash(script, allow=["mkdir"], outputs=[]), artifacts=[])
+
+    @host_only
+    def test_a_clash_stores_no_output_but_keeps_the_logs(self):
+        api, run = self.supervisor, fresh("run")
+        api.upload(run, "name/file", b"x")
+        result = api.run(bash(": >name; : >other; echo why >../logs/log", run=run, id="op"))
+        self.assert_result(result, status="error")
+        self.assertIn("`name`", result["message"])
+        self.assertEqual(paths(api.artifacts(run)), [".logs/op/log", "name/file"])
+
+    @host_only
+    def test_a_missing_input_is_denied_by_name(self):
+        result = self.supervisor.run(exec_argv(["true"], inputs=["typo.csv"]))
+        self.assert_result(result, status="denied", reason="artifact_not_found")
+        self.assertIn("typo.csv", result["message"])
+
+    @host_only
+    def test_a_long_list_is_whole_and_sorted(self):
+        run, names = fresh("run"), sorted(map(str, range(1200)))
+        result = self.run_ok(python("for n in range(1200): open(str(n), 'w')", run=run))
+        self.assertEqual(paths(result["artifacts"]), names)
+        self.assertEqual(self.supervisor.artifacts(run), result["artifacts"])
+
+    def test_the_artifact_operations(self):
+        run, content = fresh("run"), b"\xff0123456789"
+        encoded = base64.b64encode(content).decode()
+        written = self.run_ok(artifact_write("dir/file", encoded, encoding="base64", run=run))
+        self.assertEqual(written["payload"], {"path": "dir/file", "bytes": 11})
+        self.assertEqual(self.supervisor.download(run, "dir/file"), content)
+        for window, expected in (
+            ({}, encoded),
+            ({"offset": 3, "length": 2}, "23"),
+            ({"offset": 99}, ""),
+        ):
+            read = self.run_ok(artifact_read("dir/file", run=run, **window))
+            self.assert_result(read["payload"], content=expected, size=11)
