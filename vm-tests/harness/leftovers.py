@@ -9,7 +9,10 @@ from . import kernel
 # All that a parked sandbox runs: bubblewrap outside, and one of the two Zig programs inside.
 _PARKED_PROCESSES = 2
 _PARKED_PROJECTS = 3
-_DAEMON_CGROUPS = 1  # the leaf that the daemon moves into
+
+
+def _first_project(uid: int) -> int:
+    return 0x4000_0000 + uid % (1 << 27) * 4
 
 
 def _names(folder: Path) -> list[str]:
@@ -69,11 +72,13 @@ class Footprint:
         return sorted(point for point in inside if point != f"{self.root}/runs")
 
     def cgroups(self) -> list[Path]:
-        return kernel.cgroups_under(self.cgroup) if self.cgroup else []
+        parents = self.cgroup.glob("sandboxes-*") if self.cgroup else ()
+        return [cgroup for parent in parents for cgroup in kernel.cgroups_under(parent)]
 
     def quota_projects(self) -> list[int]:
         runs = self.visible_root / "runs"
-        return kernel.quota_projects(runs, self.uids) if self.cgroup and runs.exists() else []
+        ids = range(_first_project(self.uids.start), _first_project(self.uids[-1]))
+        return kernel.quota_projects(runs, ids) if self.cgroup and runs.exists() else []
 
     def links(self) -> list[str]:
         return sorted(name for name in kernel.links() - self.links_before if name.startswith("sbx"))
@@ -85,7 +90,7 @@ class Footprint:
             "processes": ([*self.processes()], parked * _PARKED_PROCESSES),
             "folders": ([*self.folders()], 0),
             "mounts": ([*self.mounts()], 0),
-            "cgroups": ([*self.cgroups()], parked + _DAEMON_CGROUPS),
+            "cgroups": ([*self.cgroups()], parked),
             "quota projects": ([*self.quota_projects()], parked * _PARKED_PROJECTS),
             "links": ([*self.links()], 0),
         }

@@ -129,6 +129,10 @@ class Unit:
         ]
         (self.drop_ins / "scenario.conf").write_text("\n".join(lines) + "\n")
         (UNIT_FOLDER / self.name).write_text(text)
+        self.start()
+
+    def start(self) -> None:
+        """Whether that worked is for `running` to say."""
         command("systemctl", "start", self.name, check=False)
         shown = self.show("MainPID", "ControlGroup")
         self.pid = int(shown["MainPID"])

@@ -23,7 +23,7 @@ from .waiting import wait_for
 
 _UNIT_NAME = "sandbox-supervisor.service"
 _PLAIN_UNIT = "[Service]\nType=notify\nDelegate=yes\nKillMode=mixed\nTasksMax=infinity\n"
-_FIRST_UID, _UIDS_APART = 1_000_000_000, 65_536
+_FIRST_UID, _UIDS_APART = 15 << 26, 65_536
 
 
 def _claim_uids() -> tuple[range, int]:
