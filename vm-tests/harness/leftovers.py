@@ -43,7 +43,8 @@ class Footprint:
 
     def processes(self) -> list[kernel.Process]:
         """Every process of a sandbox, even one that has lost its parent."""
-        everything = kernel.processes()
+        # A zombie that pid 1 is slow to reap is not the daemon's doing.
+        everything = [p for p in kernel.processes() if (p.parent, p.state) != (1, "Z")]
         own = kernel.descendants(self.pid, everything) if self.pid else []
         orphans = [p for p in everything if p.parent == 1 and p.pid != self.pid and self._made(p)]
         return [
