@@ -1,0 +1,73 @@
+"""Taking turns, percentiles, tables, and a daemon to measure."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import Supervisor, machine
+from harness.dispatch import Json
+from harness.settings import merged
+
+WARM_UP_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Options:
+    effort: float
+    chart: Path | None
+
+    def count(self, full: int) -> int:
+        return max(1, round(full * self.effort))
+
+
+@contextmanager
+def daemon(config: Json | None = None, **settings: Any) -> Iterator[Supervisor]:
+    # A caller's connection is idle while the other contenders have their turns.
+    config = merged({"admission": {"requestTimeoutSeconds": 3600}}, config)
+    with closing(Supervisor(config=config, **settings)) as supervisor:
+        yield supervisor.start()
+
+
+def pause() -> None:
+    """Long enough for one contender's clean-up and refill to be over before the next starts."""
+    time.sleep(0.5 if machine.production() else 0.025)
+
+
+def in_turns(rounds: int, sides: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
+    """Each side's times in milliseconds, sorted. The order rotates, so none always comes first."""
+    names = list(sides)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(-min(rounds, WARM_UP_ROUNDS), rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            pause()
+            started = time.perf_counter()
+            sides[name]()
+            if number >= 0:
+                times[name].append((time.perf_counter() - started) * 1000)
+    return {name: sorted(values) for name, values in times.items()}
+
+
+def percentile(ordered: Sequence[float], share: float) -> float:
+    return ordered[round(share * (len(ordered) - 1))]
+
+
+def metrics(supervisor: Supervisor) -> dict[str, float]:
+    lines = supervisor.get("/metrics").body.decode().splitlines()
+    samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+    return {name: float(value) for name, value in samples}
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    def cell(value: object) -> str:
+        if isinstance(value, float):
+            return f"{value:.2f}" if value < 100 else f"{value:,.0f}"
+        return str(value)
+
+    print(f"{title}\n\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(cell, row))} |")
+    print(flush=True)

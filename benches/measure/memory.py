@@ -1,0 +1,61 @@
+"""The daemon's resident memory, and its CPU time when idle."""
+
+import time
+from pathlib import Path
+
+from harness import MIB, Supervisor, exec_argv, kernel, run_path, wait_for
+
+from .common import Options, daemon, metrics, table
+
+PARKED, IN_FLIGHT, ARTIFACT_MIB, IDLE_SECONDS = 8, 64, 500, 5
+
+
+def mib(pid: int, file: str, field: str) -> float:
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
+def row(label: str, supervisor: Supervisor) -> list[object]:
+    sandboxes = kernel.descendants(supervisor.pid, kernel.processes())
+    shares = [mib(p.pid, "smaps_rollup", "Pss") for p in sandboxes if p.pid != supervisor.pid]
+    resident, peak = (mib(supervisor.pid, "status", field) for field in ["VmRSS", "VmHWM"])
+    return [label, resident, peak, float(sum(shares))]
+
+
+def cpu_ticks(pid: int) -> int:
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[11:13]))
+
+
+def move_artifact(supervisor: Supervisor) -> None:
+    path, size = f"{run_path('large')}/artifacts/file", ARTIFACT_MIB * MIB
+    with supervisor.connect() as connection, connection.makefile("rb") as answers:
+        connection.sendall(f"PUT {path} HTTP/1.1\r\nContent-Length: {size}\r\n\r\n".encode())
+        for _ in range(ARTIFACT_MIB):
+            connection.sendall(bytes(MIB))
+        connection.sendall(f"GET {path} HTTP/1.1\r\nConnection: close\r\n\r\n".encode())
+        if sum(map(len, iter(lambda: answers.read(MIB), b""))) < size:
+            raise RuntimeError("the artifact did not come back")
+
+
+def measure(_: Options) -> None:
+    with daemon({"pool": {"min": PARKED}, "disk": {"overcommit": IN_FLIGHT}}) as supervisor:
+        wait_for(lambda: metrics(supervisor)["sandbox_parked"] == PARKED, "the pool to fill")
+        ticks = cpu_ticks(supervisor.pid)
+        time.sleep(IDLE_SECONDS)
+        ticks = cpu_ticks(supervisor.pid) - ticks
+        rows = [row(f"Idle, with {PARKED} parked", supervisor)]
+        move_artifact(supervisor)
+        rows.append(row(f"After {ARTIFACT_MIB} MiB in and out", supervisor))
+
+        sleepers = [exec_argv(["sleep", "600"]) | {"timeoutMs": 600_000} for _ in range(IN_FLIGHT)]
+        results = [supervisor.submit(sleeper) for sleeper in sleepers]
+        wait_for(
+            lambda: sum(p.name == "sleep" for p in supervisor.footprint.processes()) == IN_FLIGHT,
+            "all to start",
+        )
+        rows.append(row(f"{IN_FLIGHT} operations in flight", supervisor))
+        for sleeper, result in zip(sleepers, results, strict=True):
+            supervisor.cancel(sleeper)
+            result.result()
+    table("MiB:", ["", "Daemon, resident", "Its peak so far", "Sandboxes' processes (PSS)"], rows)
+    print(f"Idle for {IDLE_SECONDS} s, the daemon used {ticks} ticks of CPU time.\n")
