@@ -48,3 +48,8 @@ mod sys;
 #[cfg(feature = "appliance")]
 #[doc(hidden)]
 pub use cli::main;
+
+#[cfg(test)]
+mod golden;
+#[cfg(test)]
+mod layering;

@@ -185,3 +185,6 @@ fn offset_of(text: &str, key: &str) -> Option<usize> {
     }
     offset
 }
+
+#[cfg(test)]
+mod tests;

@@ -54,7 +54,7 @@ impl Uids {
 pub struct Admission {
     pub max_concurrent: usize,
     pub max_queued: usize,
-    /// The bodies of all dispatches that are arriving, queued or running.
+    /// The bodies of all dispatches that are arriving, queued or running. Results that wait to be read get as much again.
     pub max_request_bytes: usize,
     /// The results kept to answer a repeated dispatch.
     pub result_cache_bytes: usize,

@@ -1,7 +1,9 @@
-//! The bounds on what is admitted: request memory, the queue, running operations and the disk promised to them.
+//! The bounds on what is admitted: memory for requests and results, the queue, running operations and the disk promised to them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use bytes::Bytes;
 use nix::sys::statvfs::statvfs;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -13,6 +15,8 @@ use crate::wire::{ApiError, ErrorCode, READ_MAX_BYTES};
 
 pub struct Capacity {
     request_bytes: Arc<Semaphore>,
+    result_bytes: Arc<AtomicUsize>,
+    result_max_bytes: usize,
     /// Queued and running together.
     places: Arc<Semaphore>,
     running: Arc<Semaphore>,
@@ -23,6 +27,23 @@ pub struct Capacity {
 /// The right to run.
 pub struct Turn {
     _held: [Option<OwnedSemaphorePermit>; 2],
+}
+
+struct Counted {
+    json: Bytes,
+    total: Arc<AtomicUsize>,
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.json.len(), Ordering::Relaxed);
+    }
 }
 
 fn at_capacity(what: &str) -> ApiError {
@@ -38,6 +59,8 @@ impl Capacity {
         let semaphore = |permits| Arc::new(Semaphore::new(permits));
         Ok(Self {
             request_bytes: semaphore(admission.max_request_bytes),
+            result_bytes: Arc::default(),
+            result_max_bytes: admission.max_request_bytes.saturating_add(admission.result_cache_bytes),
             places: semaphore(admission.max_concurrent + admission.max_queued),
             running: semaphore(admission.max_concurrent),
             disk_mib: semaphore(disk_max_mib as usize),
@@ -45,13 +68,27 @@ impl Capacity {
         })
     }
 
-    pub fn reserve_request(&self, bytes: u32) -> Result<OwnedSemaphorePermit, ApiError> {
-        Arc::clone(&self.request_bytes)
-            .try_acquire_many_owned(bytes)
-            .map_err(|_| at_capacity("too many large dispatches are waiting"))
+    /// Adds `bytes` to what one request holds.
+    pub fn reserve_request(&self, held: &mut Option<OwnedSemaphorePermit>, bytes: usize) -> Result<(), ApiError> {
+        let more = Arc::clone(&self.request_bytes).try_acquire_many_owned(bytes as u32);
+        let more = more.map_err(|_| at_capacity("too many large dispatches are waiting"))?;
+        match held {
+            Some(held) => held.merge(more),
+            None => *held = Some(more),
+        }
+        Ok(())
+    }
+
+    /// Counts a result for as long as anything holds it: the cache, or a caller who does not read.
+    pub fn count_result(&self, json: Bytes) -> Bytes {
+        self.result_bytes.fetch_add(json.len(), Ordering::Relaxed);
+        Bytes::from_owner(Counted { json, total: Arc::clone(&self.result_bytes) })
     }
 
     pub fn join_queue(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        if self.result_bytes.load(Ordering::Relaxed) > self.result_max_bytes {
+            return Err(at_capacity("too many large results have not been read"));
+        }
         Arc::clone(&self.places).try_acquire_owned().map_err(|_| at_capacity("the queue is full"))
     }
 

@@ -14,7 +14,7 @@ use super::{Daemon, to_json};
 use crate::evidence::Outcome;
 use crate::host::network::Unavailable;
 use crate::policy::admission::{self, Admitted, Verdict};
-use crate::sandbox::{self, Forward, Interruption, Job, Phase, Timings};
+use crate::sandbox::{self, Forward, Interruption, Job, Phase, Timings, Watchdog};
 use crate::store::StateLease;
 use crate::wire::{ApiError, Cleanup, Dispatch, ErrorCode, Network, Reason, Submitted};
 
@@ -115,7 +115,11 @@ impl Daemon {
         live.is_running.store(true, Ordering::Relaxed);
         let Ticket { admitted, state, place } = ticket;
         let job = Job { submitted, admitted, control: Arc::clone(&live.control), state, queued: arrived.elapsed() };
-        tokio::task::spawn_blocking(move || self.run(&live, job, forward, (turn, place, memory)));
+        let control = Arc::clone(&live.control);
+        let mut running = tokio::task::spawn_blocking(move || self.run(&live, job, forward, (turn, place, memory)));
+        while tokio::time::timeout(Watchdog::PERIOD, &mut running).await.is_err() {
+            control.enforce();
+        }
     }
 
     fn run(&self, live: &Live, mut job: Job, forward: Option<Box<dyn Forward>>, holdings: Holdings) {
@@ -138,7 +142,7 @@ impl Daemon {
     fn publish(&self, live: &Live, submitted: &Submitted, outcome: Outcome, mut timings: Timings) {
         live.control.seal();
         let result = self.witness.sign(submitted, outcome);
-        let json = to_json(&result);
+        let json = self.capacity.count_result(to_json(&result));
         timings.finished(Phase::Sign);
         self.metrics.count_result(&result, &timings);
         self.registry.finish(live, json, Instant::now());

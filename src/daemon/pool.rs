@@ -211,3 +211,14 @@ fn share_out(room: usize, wanted: &[usize]) -> Vec<usize> {
     rounds.take(room).for_each(|index| shares[index] += 1);
     shares
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn room_is_shared_evenly_and_the_most_recent_kind_comes_first() {
+        assert_eq!(super::share_out(8, &[8, 1, 8]), [4, 1, 3]);
+        assert_eq!(super::share_out(8, &[2, 0, 1]), [2, 0, 1]);
+        assert_eq!(super::share_out(1, &[1, 8]), [1, 0]);
+        assert_eq!(super::share_out(0, &[8]), [0]);
+    }
+}

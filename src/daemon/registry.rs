@@ -223,3 +223,70 @@ impl Registry {
         lock(&self.tables).live.values().cloned().collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::RunKey;
+
+    fn key(org: &str, id: &str) -> OpKey {
+        OpKey::new(RunKey::new(org.parse().unwrap(), "run".parse().unwrap()), id.parse().unwrap())
+    }
+
+    fn register(registry: &Registry, key: &OpKey, dispatch: &str, now: Instant) -> Result<Registered<()>, ErrorCode> {
+        registry.register(key, &Digest::of(dispatch), now, || Ok(())).map_err(|error| error.code)
+    }
+
+    fn start(registry: &Registry, key: &OpKey, now: Instant) -> Arc<Live> {
+        let Ok(Registered::New(live, ())) = register(registry, key, "first", now) else { panic!("{key:?} is not new") };
+        live
+    }
+
+    #[test]
+    fn an_id_is_remembered_for_ten_minutes_even_without_its_result() {
+        let (registry, now) = (Registry::new(10), Instant::now());
+        for id in ["old", "new"] {
+            registry.finish(&start(&registry, &key("a", id), now), Bytes::from("result"), now);
+        }
+        let last = now + REPEAT_WINDOW;
+        assert!(matches!(
+            register(&registry, &key("a", "new"), "first", last),
+            Ok(Registered::Repeat(Known::Finished(Some(_))))
+        ));
+        assert!(matches!(
+            register(&registry, &key("a", "old"), "first", last),
+            Ok(Registered::Repeat(Known::Finished(None)))
+        ));
+        assert_eq!(register(&registry, &key("a", "old"), "second", last).err(), Some(ErrorCode::DuplicateId));
+        start(&registry, &key("b", "old"), last);
+
+        start(&registry, &key("a", "new"), last + Duration::from_secs(1));
+        let tables = lock(&registry.tables);
+        assert_eq!((tables.finished.len(), tables.results.len(), tables.result_bytes), (0, 0, 0));
+    }
+
+    #[test]
+    fn a_refused_dispatch_leaves_its_id_free() {
+        let (registry, now) = (Registry::new(10), Instant::now());
+        let refuse = || Err::<(), _>(ApiError::new(ErrorCode::AtCapacity, "full"));
+        assert!(registry.register(&key("a", "op"), &Digest::of("other"), now, refuse).is_err());
+        start(&registry, &key("a", "op"), now);
+    }
+
+    #[test]
+    fn an_early_cancel_lasts_a_minute_and_stays_in_its_org() {
+        let (registry, now) = (Registry::new(10), Instant::now());
+        let scope = CancelScope { org_id: "a".parse().ok(), run_id: None };
+        for id in ["soon", "late"] {
+            assert!(matches!(registry.find_to_cancel(&id.parse().unwrap(), &scope, now), Ok(None)));
+        }
+        let interruption =
+            |org, id, after| start(&registry, &key(org, id), now + Duration::from_secs(after)).control.interruption();
+        assert_eq!(interruption("b", "soon", 1), None);
+        assert_eq!(interruption("a", "soon", 60), Some(Interruption::Cancel));
+        assert_eq!(interruption("a", "late", 61), None);
+
+        let unscoped = registry.find_to_cancel(&"soon".parse().unwrap(), &CancelScope::default(), now);
+        assert_eq!(unscoped.err().map(|error| error.code), Some(ErrorCode::AmbiguousId));
+    }
+}

@@ -52,6 +52,15 @@ async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static
         .map_err(|_| ApiError::new(ErrorCode::Internal, "the supervisor failed; its log says where"))
 }
 
+/// A result inside more JSON. It can be large, and is not copied.
+fn around(
+    before: impl Into<Bytes>,
+    result: Bytes,
+    after: &'static str,
+) -> stream::Iter<std::array::IntoIter<Bytes, 3>> {
+    stream::iter([before.into(), result, after.into()])
+}
+
 fn result_expired() -> ApiError {
     ApiError::new(ErrorCode::ResultExpired, "the operation has run, and its result was dropped to bound memory")
 }
@@ -81,13 +90,9 @@ impl Known {
 }
 
 async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
-    let declared = http::declared_length(&headers).unwrap_or(u64::MAX).min(BODY_MAX_BYTES as u64);
-    let mut memory = match daemon.capacity.reserve_request(declared as u32) {
-        Ok(memory) => memory,
-        Err(error) => return Err(http::refuse_unread(body, daemon.request_timeout(), error)),
-    };
-    let body = http::read_body(body, BODY_MAX_BYTES, daemon.request_timeout()).await?;
-    drop(memory.split(memory.num_permits().saturating_sub(body.len())));
+    let mut memory = None;
+    let reserve = |bytes| daemon.capacity.reserve_request(&mut memory, bytes);
+    let body = http::read_body_within(body, BODY_MAX_BYTES, daemon.request_timeout(), reserve).await?;
     let submitted = if body.len() <= INLINE_PARSE_MAX_BYTES {
         Dispatch::parse(&body)
     } else {
@@ -95,14 +100,13 @@ async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Resu
     }?;
 
     let is_streamed = http::wants_stream(&headers);
-    let Accepted { known, lines } = daemon.submit(submitted, is_streamed, Some(memory)).await?;
+    let Accepted { known, lines } = daemon.submit(submitted, is_streamed, memory).await?;
     if !is_streamed || matches!(known, Known::Finished(None)) {
         return Ok(([(header::CONTENT_TYPE, JSON)], known.result().await?).into_response());
     }
     let output = stream::unfold(lines, async |mut lines| Some((lines.as_mut()?.next().await?, lines)));
-    let last = stream::once(async {
-        Bytes::from([b"{\"result\":", &known.result().await.unwrap_or_default()[..], b"}\n"].concat())
-    });
+    let last =
+        stream::once(known.result()).flat_map(|result| around("{\"result\":", result.unwrap_or_default(), "}\n"));
     Ok(([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(output.chain(last).map(Ok::<_, Infallible>)))
         .into_response())
 }
@@ -130,7 +134,9 @@ async fn progress(State(daemon): Shared, params: Params) -> Result<Response, Api
         finished => (OpState::Finished, finished.result().await?),
     };
     let start = format!("{{\"id\":{},\"state\":{},\"result\":", json!(key.id), json!(state));
-    Ok(([(header::CONTENT_TYPE, JSON)], [start.as_bytes(), &result, b"}"].concat()).into_response())
+    let length = [(header::CONTENT_LENGTH, start.len() + result.len() + 1)];
+    let body = Body::from_stream(around(start, result, "}").map(Ok::<_, Infallible>));
+    Ok(([(header::CONTENT_TYPE, JSON)], length, body).into_response())
 }
 
 async fn health(State(daemon): Shared) -> Result<Response, ApiError> {

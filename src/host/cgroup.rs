@@ -20,6 +20,7 @@ use crate::wire::IoMax;
 
 const EMPTY_PATIENCE: Duration = Duration::from_secs(60);
 
+#[derive(Clone)]
 pub struct Cgroup {
     name: String,
     pub folder: Arc<OwnedFd>,

@@ -93,3 +93,31 @@ impl Copier<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_named_public_files_are_copied_and_a_link_to_a_secret_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let host = folder.path().canonicalize().unwrap().join("host");
+        fs::create_dir_all(host.join("java-17")).unwrap();
+        for (name, mode) in [("java-17/public", 0o644), ("java-17/private", 0o640), ("shadow", 0o644), ("other", 0o644)]
+        {
+            fs::write(host.join(name), name)
+                .and_then(|()| fs::set_permissions(host.join(name), fs::Permissions::from_mode(mode)))
+                .unwrap();
+        }
+        symlink("shadow", host.join("innocent")).unwrap();
+        let build_with = |entry: &str, into: &str| build(&host, &[entry.parse().unwrap()], &folder.path().join(into));
+
+        let hash = build_with("java-*", "first").unwrap();
+        assert_eq!(sorted_names(&folder.path().join("first/java-17")), [Path::new("public")]);
+        assert!(!folder.path().join("first/other").exists());
+        assert_ne!(build_with("missing", "second").unwrap(), hash);
+        for (entry, into) in [("innocent", "third"), ("sha*", "fourth")] {
+            assert!(build_with(entry, into).unwrap_err().to_string().contains("never shown"));
+        }
+    }
+}

@@ -97,3 +97,26 @@ impl KeyFiles {
         Ok(Keys { keys: keys.iter().map(describe).collect::<anyhow::Result<_>>()? })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_key_lasts_until_it_is_rotated_and_is_then_listed_as_retired() {
+        let root = tempfile::tempdir().unwrap();
+        let files = KeyFiles::new(root.path(), false);
+        let first = files.load_or_create().unwrap();
+        assert_eq!(files.load_or_create().unwrap(), first);
+        assert_ne!(KeyFiles::new(root.path(), true).load_or_create().unwrap(), first);
+        assert_eq!(fs::metadata(&files.private).unwrap().permissions().mode() & 0o777, 0o600);
+
+        let second = files.rotate().unwrap().verifying_key();
+        let listed: Vec<_> =
+            files.list(&second).unwrap().keys.into_iter().map(|key| (key.key_id, key.retired)).collect();
+        assert_eq!(listed, [(Digest::of(second), false), (Digest::of(first.verifying_key()), true)]);
+        assert_eq!(fs::read_to_string(root.path().join("evidence.pub")).unwrap(), public_pem(&second).unwrap());
+    }
+}

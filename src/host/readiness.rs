@@ -85,9 +85,12 @@ pub fn landlock(abi: Option<u32>, switched_on: bool) -> Check {
     }
 }
 
-/// A piped `core_pattern` hands a dump to a root process unless the limit is exactly 1.
+/// A piped `core_pattern` hands a dump to a root process unless the limit is exactly 1. A socket heeds no limit.
 pub fn core_limit() -> Check {
-    if getrlimit(Resource::RLIMIT_CORE).is_ok_and(|(_, hard)| hard >= 1) {
+    if let Some(pattern) = sysctl("kernel.core_pattern").filter(|pattern| pattern.starts_with('@')) {
+        let detail = format!("kernel.core_pattern is {pattern:?}, a socket that would get every payload's dump");
+        Check::failed("coreLimit", detail, "set the sysctl kernel.core_pattern to a file name or a pipe")
+    } else if getrlimit(Resource::RLIMIT_CORE).is_ok_and(|(_, hard)| hard >= 1) {
         Check::passed("coreLimit", "a payload's core limit can be set to 1, which stops even piped dumps")
     } else {
         Check::failed("coreLimit", "the daemon's hard core limit is 0", "raise it to 1 or more (LimitCORE=1)")

@@ -187,3 +187,67 @@ fn program_folders(bind: &Bind) -> Vec<String> {
     let present = PROGRAM_FOLDERS.iter().filter(|name| is_folder(&source.join(name)));
     present.map(|name| format!("{}/{name}", bind.target)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn no_forbidden_path_can_be_bound_through_a_link() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| folder.path().join(name);
+        for name in ["supervisor/runs", "checkout/.ssh", "plain"] {
+            fs::create_dir_all(path(name)).unwrap();
+        }
+        let resolve = |target: &Path| {
+            let _ = fs::remove_file(path("link"));
+            symlink(target, path("link")).unwrap();
+            resolve_source(&serde_json::from_value(json!({"source": path("link")})).unwrap(), &[&path("supervisor")])
+        };
+        for target in [
+            Path::new("/"),
+            Path::new("/proc"),
+            Path::new("/dev/null"),
+            &path("supervisor/runs"),
+            folder.path(),
+            &path("checkout"),
+        ] {
+            assert!(resolve(target).unwrap_err().ends_with("never bound"), "{}", target.display());
+        }
+        assert!(resolve(&path("plain")).unwrap().unwrap().ends_with("/plain"));
+    }
+
+    #[test]
+    fn a_folder_expands_to_the_programs_that_the_sandbox_will_find() {
+        let folder = tempfile::tempdir().unwrap();
+        let bin = folder.path().join("runtime/bin");
+        fs::create_dir_all(bin.join("folder")).unwrap();
+        for (name, mode) in [("real", 0o755), ("data", 0o644)] {
+            fs::write(bin.join(name), "")
+                .and_then(|()| fs::set_permissions(bin.join(name), fs::Permissions::from_mode(mode)))
+                .unwrap();
+        }
+        for (name, target) in
+            [("absolute", "/bin/real"), ("up", "../bin/real"), ("loop", "loop"), ("host", "/proc/self/exe")]
+        {
+            symlink(target, bin.join(name)).unwrap();
+        }
+        let runtime = json!({"mounts": [{"source": folder.path().join("runtime"), "target": "/opt/r"}],
+            "symlinks": {"/bin": "opt/r/bin"}, "helpers": {"/bin/up": ["/bin/data"]}});
+        let loaded =
+            HostRuntime::load("r", &serde_json::from_value(runtime).unwrap(), folder.path().join("etc"), &[]).unwrap();
+
+        let approved = loaded.expand(&["/bin".parse().unwrap(), "/opt/missing".parse().unwrap()]);
+        assert_eq!(
+            approved.paths.iter().map(SandboxPath::as_str).collect::<Vec<_>>(),
+            ["/bin/absolute", "/bin/real", "/bin/up"]
+        );
+        assert_eq!(Vec::from_iter(approved.files), ["/opt/r/bin/real"]);
+        assert_eq!(loaded.helpers_of("/opt/r/bin/real").len(), 1);
+        assert_eq!(loaded.resolved.program_folders, ["/opt/r/bin"]);
+    }
+}

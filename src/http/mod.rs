@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+mod stall;
+
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -18,6 +20,7 @@ use hyper_util::server::graceful::Watcher;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use self::stall::StallLimit;
 use crate::wire::{ApiError, ErrorBody, ErrorCode, Invalid, NDJSON, RunKey, body_too_large};
 
 /// Bounds a request's head, and what one connection buffers of a transfer.
@@ -51,7 +54,7 @@ where
         .header_read_timeout(head_timeout)
         .max_buf_size(BUFFER_MAX_BYTES)
         .half_close(true)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+        .serve_connection(TokioIo::new(StallLimit::new(stream)), TowerToHyperService::new(router));
     if let Err(error) = watcher.watch(connection).await {
         tracing::debug!(%error, "a connection ended early");
     }
@@ -71,19 +74,31 @@ pub fn declared_length(headers: &HeaderMap) -> Option<u64> {
 }
 
 /// Reads a whole body of at most `max_bytes`, which must arrive within `timeout`.
-pub async fn read_body(mut body: Body, max_bytes: usize, timeout: Duration) -> Result<Bytes, ApiError> {
+pub async fn read_body(body: Body, max_bytes: usize, timeout: Duration) -> Result<Bytes, ApiError> {
+    read_body_within(body, max_bytes, timeout, |_| Ok(())).await
+}
+
+/// Like `read_body`, but asks `reserve` for the bytes of each piece. A length that is only declared costs nothing.
+pub async fn read_body_within(
+    mut body: Body,
+    max_bytes: usize,
+    timeout: Duration,
+    mut reserve: impl FnMut(usize) -> Result<(), ApiError>,
+) -> Result<Bytes, ApiError> {
     let read = async {
         let mut whole = Vec::new();
         while whole.len().saturating_add(body.size_hint().lower() as usize) <= max_bytes {
-            let Some(frame) = body.frame().await else { return Ok(Some(Bytes::from(whole))) };
+            let Some(frame) = body.frame().await else { return Ok(Bytes::from(whole)) };
             let frame = frame.map_err(|_| ApiError::invalid("body", "ended before its declared length"))?;
-            whole.extend_from_slice(frame.data_ref().map_or(&[], |piece| piece));
+            let piece = frame.into_data().unwrap_or_default();
+            reserve(piece.len())?;
+            whole.extend_from_slice(&piece);
         }
-        Ok(None)
+        Err(body_too_large())
     };
-    let late = || ApiError::invalid("body", format!("did not arrive within {} s", timeout.as_secs()));
-    let whole = tokio::time::timeout(timeout, read).await.unwrap_or_else(|_| Err(late()))?;
-    whole.ok_or_else(|| refuse_unread(body, timeout, body_too_large()))
+    let late = |_| ApiError::invalid("body", format!("did not arrive within {} s", timeout.as_secs()));
+    let whole = tokio::time::timeout(timeout, read).await.map_err(late)?;
+    whole.map_err(|error| refuse_unread(body, timeout, error))
 }
 
 /// Returns `error`, and discards the body meanwhile: most clients read no answer until they have sent all.

@@ -74,6 +74,7 @@ pub fn argv(layout: &Layout) -> Vec<Word> {
             Source::Etc => argv.extend([bind, Word::Etc]),
             Source::Root(root) => argv.extend([bind, Word::Root(*root)]),
             Source::Proc => text(&mut argv, &["--proc"]),
+            Source::Sysctls => continue,
             Source::Devices => text(&mut argv, &["--dev"]),
             Source::Memory { max_bytes } => text(&mut argv, &["--size", &max_bytes.to_string(), "--tmpfs"]),
         }

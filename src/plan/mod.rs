@@ -88,3 +88,6 @@ impl Plan {
         Digest::of_json(&(&self.hash, network, state, memory_max_bytes, pids_max, cpu_time_ms, stack_bytes))
     }
 }
+
+#[cfg(test)]
+mod tests;

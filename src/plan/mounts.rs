@@ -19,8 +19,12 @@ pub enum Source {
     Etc,
     Root(Root),
     Proc,
+    /// A read-only cover that the supervisor adds. The sandbox owns its namespaces, and so their settings.
+    Sysctls,
     Devices,
-    Memory { max_bytes: u64 },
+    Memory {
+        max_bytes: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +62,7 @@ impl Layout {
             layout.add_runtime(inputs);
         }
         layout.mounts.push(Mount { writable: true, ..Mount::read_only(Source::Proc, "/proc") });
+        layout.mounts.push(Mount::read_only(Source::Sysctls, "/proc/sys"));
         layout.mounts.push(Mount::read_only(Source::Devices, "/dev"));
         if spawns {
             let source = Source::Memory { max_bytes: inputs.profile.limits.shm_max_bytes };
@@ -114,7 +119,7 @@ fn needed_options(planned: &[Mount], point: &str) -> Option<Vec<&'static str>> {
     }
     let around = planned.iter().filter(|mount| is_within(point, &mount.target));
     let mount = around.max_by_key(|mount| mount.target.len())?;
-    // A runtime folder brings its own mounts along, and bubblewrap covers parts of /proc.
+    // A runtime folder brings its own mounts along, and bubblewrap covers parts of /proc from uid 0.
     let is_itself = mount.target == point;
     if !is_itself && !matches!(mount.source, Source::Host(_) | Source::Proc) {
         return None;

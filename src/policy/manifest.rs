@@ -46,8 +46,6 @@ pub enum Handler {
 }
 
 impl Handler {
-    pub const ALL: [Self; 4] = [Self::ArtifactRead, Self::ArtifactWrite, Self::ExecArgv, Self::BrowserAction];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::ArtifactRead => "artifact_read",

@@ -46,3 +46,6 @@ impl Root {
         &self.path()[WORKSPACE.len() + 1..]
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -60,12 +60,9 @@ impl Rules {
     }
 
     /// All of the payload's ruleset that is known before its request.
-    pub fn for_payload(kernel_abi: u32, view: &View, grants: &Grants, loaders: &[SandboxPath]) -> anyhow::Result<Self> {
+    pub fn for_payload(kernel_abi: u32, view: &View, grants: &Grants) -> anyhow::Result<Self> {
         let mut rules = Self::granting(kernel_abi, view, &grants.payload)?;
         rules.grant_reading_around(view, &grants.closed)?;
-        for loader in loaders.iter().filter_map(|loader| view.find(loader.as_str(), OFlag::O_PATH).ok()) {
-            rules.grant(loader, Access::Execute)?;
-        }
         Ok(rules)
     }
 
@@ -116,7 +113,8 @@ pub struct Allowlist<'a> {
 impl Allowlist<'_> {
     /// Finds each file, and lets the payload execute it and its helpers. An error may be a `Verdict`.
     pub fn apply(&self, view: &View, mut rules: Option<&mut Rules>) -> anyhow::Result<()> {
-        let (mut helpers, mut seen) = (Vec::new(), BTreeSet::new());
+        // A rule binds an inode, and an upgrade may have replaced the loader since the sandbox was parked.
+        let (mut helpers, mut seen) = (Vec::from_iter(&self.runtime.runtime.loaders), BTreeSet::new());
         let mut allow = |file: OwnedFd, real: String, helpers: &mut Vec<_>| {
             let tied = self.runtime.helpers_of(&real);
             if !seen.insert(real) {

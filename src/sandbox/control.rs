@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::watchdog::{Overdue, Watchdog};
 use crate::host::lock;
 use crate::policy::admission::Verdict;
 use crate::wire::Reason;
@@ -30,6 +31,7 @@ impl From<Interruption> for Verdict {
 struct State {
     interruption: Option<Interruption>,
     is_sealed: bool,
+    watchdog: Option<Watchdog>,
 }
 
 pub struct Control {
@@ -61,6 +63,22 @@ impl Control {
         let mut state = lock(&self.state);
         state.is_sealed = true;
         state.interruption
+    }
+
+    /// To be called every `Watchdog::PERIOD`, from another thread than the operation's.
+    pub fn enforce(&self) {
+        let mut state = lock(&self.state);
+        let is_interrupted = state.interruption.is_some();
+        state.watchdog.iter_mut().for_each(|watchdog| watchdog.look(is_interrupted));
+    }
+
+    pub(super) fn post(&self, watchdog: Watchdog) {
+        lock(&self.state).watchdog = Some(watchdog);
+    }
+
+    /// Returns what the watchdog killed the sandbox for, if it had to.
+    pub(super) fn dismiss_watchdog(&self) -> Option<Overdue> {
+        lock(&self.state).watchdog.take()?.killed_for
     }
 
     /// Wakes the operation's thread to look again.

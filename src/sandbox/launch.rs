@@ -44,7 +44,7 @@ pub(super) struct Waiting {
     pub blueprint: Arc<Blueprint>,
     pub gate: Gate,
     pub pipes: Pipes,
-    pub view: View,
+    pub view: Arc<View>,
     pub observed: Observed,
     /// The payload's ruleset, less its executables. `None` without Landlock, or with nothing to spawn.
     pub rules: Option<Rules>,
@@ -120,7 +120,7 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     let (gate, their_gate) = Gate::pair()?;
     let (pipes, their_pipes) = make_pipes(resources.uid)?;
     let launch = describe(resources, &blueprint, state, their_pipes.into_iter().chain([their_gate]))?;
-    resources.bwrap = Some(resources.host.spawner.spawn(launch).context("cannot start bubblewrap")?);
+    resources.bwrap = Some(Arc::new(resources.host.spawner.spawn(launch).context("cannot start bubblewrap")?));
 
     let pid = match gate.expect() {
         Ok((Report::Hello, pid)) => pid,
@@ -129,9 +129,9 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
             return Err(explain_early_end(resources, &pipes, other.err()));
         }
     };
-    let shell = &*resources.shell.insert(Process::open(pid)?);
+    let shell = &*resources.shell.insert(Arc::new(Process::open(pid)?));
     checkpoint(Step::Spawn)?;
-    let view = View::open(shell)?;
+    let view = Arc::new(View::open(shell)?);
     let (host, plan) = (&resources.host, &blueprint.plan);
     let noexec =
         plan.layout.mounts.iter().filter(|mount| mount.noexec).map(|mount| CString::new(mount.target.as_str()));
@@ -143,8 +143,7 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     gate.confine(ruleset.as_ref().map(AsFd::as_fd))?;
     checkpoint(Step::Confine)?;
     let spawning_abi = host.landlock_abi.filter(|_| blueprint.kind.handler.spawns());
-    let runtime = &host.runtimes[&blueprint.profile.runtime].runtime;
-    let rules = spawning_abi.map(|abi| Rules::for_payload(abi, &view, &plan.grants, &runtime.loaders)).transpose()?;
+    let rules = spawning_abi.map(|abi| Rules::for_payload(abi, &view, &plan.grants)).transpose()?;
 
     // The same sender again shows that the pid was not reused while it was being opened.
     let (Report::Ready { confined }, sender) = gate.expect()? else { bail!("the shell did not report READY") };

@@ -19,6 +19,7 @@ pub mod trial;
 mod usage;
 mod verdicts;
 mod watch;
+mod watchdog;
 
 pub use blueprint::Builder;
 pub use control::{Control, Interruption};
@@ -26,3 +27,4 @@ pub use launch::Paused;
 pub use operation::{Job, Phase, Services, Timings, operate};
 pub use output::Forward;
 pub use state::StateQuotas;
+pub use watchdog::Watchdog;

@@ -205,3 +205,90 @@ impl Output {
         Finished { delivered, files, cuts, is_over_cap: self.counted > self.cap, is_file_cut: self.is_file_cut }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use super::*;
+    use crate::wire::Digest;
+
+    impl Forward for Arc<Mutex<Vec<Chunk>>> {
+        fn send(&self, chunk: Chunk) {
+            self.lock().unwrap().push(chunk);
+        }
+
+        fn is_behind(&self) -> bool {
+            false
+        }
+    }
+
+    /// What each stream delivers, when every write arrives in pieces of `piece_bytes`.
+    fn deliver(
+        cap: u64,
+        on_cap: OnOutputCap,
+        streamed: bool,
+        piece_bytes: usize,
+        written: [&[u8]; 2],
+    ) -> ([Vec<u8>; 2], Finished) {
+        let chunks = Arc::<Mutex<Vec<Chunk>>>::default();
+        let mut output = Output::new(cap, on_cap, streamed.then(|| Box::new(Arc::clone(&chunks)) as Box<dyn Forward>));
+        for (index, bytes) in written.into_iter().enumerate() {
+            bytes.chunks(piece_bytes).for_each(|piece| output.push(index, piece).unwrap());
+        }
+        let finished = output.finish();
+        let bytes = [0, 1].map(|index| {
+            let delivered = &finished.delivered[index];
+            let mut bytes = delivered.encoding.decode(delivered.inline.as_deref().unwrap_or("")).unwrap().into_owned();
+            for chunk in chunks.lock().unwrap().iter().filter(|chunk| chunk.stream == STREAMS[index]) {
+                bytes.extend(chunk.encoding.decode(&chunk.data).unwrap().iter());
+            }
+            assert_eq!((&delivered.hash, delivered.written_bytes), (&Digest::of(&bytes), written[index].len() as u64));
+            bytes
+        });
+        (bytes, finished)
+    }
+
+    #[test]
+    fn within_the_cap_all_arrives_and_beyond_it_no_more_than_the_cap() {
+        let text = "aé漢🙂".repeat(4);
+        for (on_cap, streamed) in
+            [OnOutputCap::Kill, OnOutputCap::Truncate].into_iter().flat_map(|on_cap| [(on_cap, false), (on_cap, true)])
+        {
+            for (cap, piece_bytes) in (0..60).flat_map(|cap| [(cap, 1), (cap, 7), (cap, 64)]) {
+                let written = [text.as_bytes(), &text.as_bytes()[..10]];
+                let (bytes, finished) = deliver(cap, on_cap, streamed, piece_bytes, written);
+                let case = format!("{on_cap:?}, streamed {streamed}, cap {cap}, pieces of {piece_bytes}");
+                assert_eq!(finished.is_over_cap, cap < 50, "{case}");
+                assert!(bytes.concat().len() as u64 <= cap, "{case}");
+                assert!(finished.is_over_cap || bytes == written, "{case}");
+                assert!(bytes.iter().all(|bytes| str::from_utf8(bytes).is_ok()), "{case}");
+            }
+        }
+    }
+
+    #[test]
+    fn truncating_keeps_the_start_and_the_end() {
+        for streamed in [false, true] {
+            let (bytes, finished) = deliver(8, OnOutputCap::Truncate, streamed, 3, [b"0123456789abcdef", b""]);
+            assert_eq!((bytes[0].as_slice(), finished.cuts), (b"0123cdef".as_slice(), [Some(4), None]));
+        }
+    }
+
+    #[test]
+    fn a_flood_on_one_stream_leaves_room_for_the_others_last_words() {
+        let (bytes, _) = deliver(16, OnOutputCap::Truncate, false, 100, [&[b'x'; 1000], b"error"]);
+        assert_eq!((bytes[0].len(), bytes[1].as_slice()), (11, b"error".as_slice()));
+    }
+
+    #[test]
+    fn bytes_that_are_not_text_arrive_whole() {
+        for streamed in [false, true] {
+            let (bytes, finished) = deliver(64, OnOutputCap::Kill, streamed, 1, [b"\xffok\xe6\xbc", b""]);
+            assert_eq!(
+                (bytes[0].as_slice(), finished.delivered[0].encoding),
+                (b"\xffok\xe6\xbc".as_slice(), Encoding::Base64)
+            );
+        }
+    }
+}

@@ -25,8 +25,8 @@ pub struct Resources {
     pub uid: Option<u32>,
     pub workspace: Workspace,
     pub cgroup: Option<Cgroup>,
-    pub bwrap: Option<Process>,
-    pub shell: Option<Process>,
+    pub bwrap: Option<Arc<Process>>,
+    pub shell: Option<Arc<Process>>,
     pub link: Option<Link>,
     cleanup: Cleanup,
 }
@@ -70,7 +70,7 @@ impl Resources {
         let ended = succeeded("end a sandbox's processes", || {
             // bubblewrap goes first, so that it cannot reap the shell. The shell is pid 1, and takes all with it.
             bwrap.kill()?;
-            shell.iter().try_for_each(Process::kill)?;
+            shell.iter().try_for_each(|shell| shell.kill())?;
             if let Some(cgroup) = self.cgroup.as_ref().filter(|_| by_force) {
                 cgroup.kill()?;
                 self.cleanup.cgroup_killed = true;

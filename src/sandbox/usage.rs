@@ -1,6 +1,7 @@
 //! What a sandbox has used since GO: from its cgroup, or in development mode from its processes.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::dir::Dir;
@@ -8,7 +9,7 @@ use nix::fcntl::OFlag;
 
 use super::observe::{View, field};
 use super::resources::Resources;
-use crate::host::cgroup::{Extremes, Totals};
+use crate::host::cgroup::{Cgroup, Extremes, Totals};
 use crate::host::read_text;
 use crate::sys::process::Account;
 use crate::wire::Usage;
@@ -29,13 +30,8 @@ impl Baseline {
         }))
     }
 
-    /// The CPU time of a running sandbox.
-    pub fn cpu_time(&self, resources: &Resources, view: &View) -> anyhow::Result<Duration> {
-        let total = match &resources.cgroup {
-            Some(cgroup) => cgroup.cpu_time()?,
-            None => sample(view).map(|account| account.user + account.system)?,
-        };
-        Ok(total.saturating_sub(self.0.user + self.0.system))
+    pub fn meter(&self, resources: &Resources, view: &Arc<View>) -> Meter {
+        Meter { before: self.0.user + self.0.system, cgroup: resources.cgroup.clone(), view: Arc::clone(view) }
     }
 
     /// The usage of a sandbox whose processes are gone.
@@ -59,6 +55,24 @@ impl Baseline {
             ..Usage::default()
         };
         Ok((usage, extremes))
+    }
+}
+
+/// Reads the CPU time of a running sandbox.
+#[derive(Clone)]
+pub struct Meter {
+    before: Duration,
+    cgroup: Option<Cgroup>,
+    view: Arc<View>,
+}
+
+impl Meter {
+    pub fn cpu_time(&self) -> anyhow::Result<Duration> {
+        let total = match &self.cgroup {
+            Some(cgroup) => cgroup.cpu_time()?,
+            None => sample(&self.view).map(|account| account.user + account.system)?,
+        };
+        Ok(total.saturating_sub(self.before))
     }
 }
 

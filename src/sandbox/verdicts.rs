@@ -7,6 +7,7 @@ use nix::errno::Errno;
 use super::gate::{Exit, Stage};
 use super::operation::Job;
 use super::watch::End;
+use super::watchdog::Overdue;
 use crate::evidence::Outcome;
 use crate::host::cgroup::Extremes;
 use crate::host::quota::{Record, is_hit};
@@ -65,13 +66,13 @@ pub fn judge(job: &Job, end: End, counters: &Counters<'_>, outcome: &mut Outcome
         End::Exited(_) | End::Failed { .. } => {}
         _ => outcome.signal = spawns.then_some(libc::SIGKILL),
     }
-    let is_out_of_cpu = matches!(end, End::CpuTime);
+    let is_out_of_cpu = matches!(end, End::Overdue(Overdue::CpuTime));
     match end {
         End::Failed { stage, errno, interpreter } => outcome.note(of_failure(job, stage, errno, interpreter)),
         End::Vanished if !killed_for_memory => {
             outcome.note(Verdict::new(Reason::HandlerFailed, "the sandbox's first process died before it reported"));
         }
-        End::Deadline => {
+        End::Overdue(Overdue::Deadline) => {
             let limit = job.admitted.limits.timeout_ms;
             outcome.note(Verdict::new(
                 Reason::Timeout,

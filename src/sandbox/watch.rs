@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
@@ -17,7 +17,8 @@ use super::operation::Job;
 use super::output::{Finished, Output};
 use super::resources::Resources;
 use super::stdin::Feed;
-use super::usage::{self, Baseline};
+use super::usage::{self, Baseline, Meter};
+use super::watchdog::{Overdue, Watchdog};
 use crate::controls::{Step, checkpoint};
 use crate::evidence::Launched;
 use crate::sys::process::Account;
@@ -35,7 +36,7 @@ static HOST_CPUS: LazyLock<u32> = LazyLock::new(|| {
 
 pub struct Running<'a> {
     pub gate: Gate,
-    pub view: View,
+    pub view: Arc<View>,
     pub baseline: Baseline,
     /// Each is dropped at its end.
     pub pipes: [Option<File>; 2],
@@ -58,9 +59,7 @@ pub enum End {
     },
     /// The shell died without a word.
     Vanished,
-    Interrupted,
-    Deadline,
-    CpuTime,
+    Overdue(Overdue),
     TooMuchOutput,
     Broken(anyhow::Error),
 }
@@ -76,16 +75,30 @@ pub struct Ended {
 
 impl Running<'_> {
     pub fn watch(&mut self, job: &Job, resources: &mut Resources) -> End {
-        let end = checkpoint(Step::Run).and_then(|()| self.follow(job, resources)).unwrap_or_else(End::Broken);
+        let limits = &job.admitted.limits;
+        let timeout = Duration::from_millis(limits.timeout_ms);
+        let cpu_limit =
+            limits.cpu_time_ms.map(|limit| (Duration::from_millis(limit), self.baseline.meter(resources, &self.view)));
+        let processes = [&resources.bwrap, &resources.shell].into_iter().flatten().cloned().collect();
+        job.control.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
+        let end = checkpoint(Step::Run).and_then(|()| self.follow(job, resources, timeout, cpu_limit));
         self.launched.duration = self.started.elapsed();
-        end
+        match (job.control.dismiss_watchdog(), end.unwrap_or_else(End::Broken)) {
+            (Some(overdue), _) => End::Overdue(overdue),
+            (None, End::Exited(_)) if self.launched.duration > timeout => End::Overdue(Overdue::Deadline),
+            (None, end) => end,
+        }
     }
 
-    fn follow(&mut self, job: &Job, resources: &mut Resources) -> anyhow::Result<End> {
-        let limits = &job.admitted.limits;
-        let (timeout, cpu_limit) =
-            (Duration::from_millis(limits.timeout_ms), limits.cpu_time_ms.map(Duration::from_millis));
-        let (mut place_at, mut cpu_check_at) = (Some(PLACE_AFTER), cpu_limit.map(|limit| limit / *HOST_CPUS));
+    fn follow(
+        &mut self,
+        job: &Job,
+        resources: &mut Resources,
+        timeout: Duration,
+        cpu_limit: Option<(Duration, Meter)>,
+    ) -> anyhow::Result<End> {
+        let (mut place_at, mut cpu_check_at) =
+            (Some(PLACE_AFTER), cpu_limit.as_ref().map(|(limit, _)| *limit / *HOST_CPUS));
         let mut piece = Vec::new();
         loop {
             let next = [place_at, cpu_check_at].into_iter().flatten().fold(timeout, Duration::min);
@@ -108,15 +121,15 @@ impl Running<'_> {
                 job.control.silence();
             }
             if job.control.interruption().is_some() {
-                return Ok(End::Interrupted);
+                return Ok(End::Overdue(Overdue::Interrupted));
             } else if now >= timeout {
-                return Ok(End::Deadline);
+                return Ok(End::Overdue(Overdue::Deadline));
             } else if self.output.must_stop() {
                 return Ok(End::TooMuchOutput);
             }
-            if let Some(limit) = cpu_limit.filter(|_| cpu_check_at.is_some_and(|at| now >= at)) {
-                let Some(left) = limit.checked_sub(self.baseline.cpu_time(resources, &self.view)?) else {
-                    return Ok(End::CpuTime);
+            if let Some((limit, meter)) = cpu_limit.as_ref().filter(|_| cpu_check_at.is_some_and(|at| now >= at)) {
+                let Some(left) = limit.checked_sub(meter.cpu_time()?) else {
+                    return Ok(End::Overdue(Overdue::CpuTime));
                 };
                 cpu_check_at = Some(now + CPU_CHECK_MIN.max(left / *HOST_CPUS));
             }

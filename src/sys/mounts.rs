@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use super::vfork::{self, Failure, call};
 use super::{checked, new_descriptor};
 
+const ATTR_READ_ONLY: u64 = 0x1;
 const ATTR_NOSUID_NODEV: u64 = 0x2 | 0x4;
 const ATTR_NOEXEC: u64 = 0x8;
 const ATTR_IDMAP: u64 = 0x10_0000;
@@ -44,9 +45,11 @@ unsafe fn inside(namespace: BorrowedFd<'_>, mut work: impl FnMut() -> Result<(),
     }
 }
 
-/// Sets `noexec` on each of `paths`, bounds the terminals, and keeps the host's later mounts out.
+/// Sets `noexec` on each of `paths`, makes the sysctls read-only, bounds the terminals, and keeps
+/// the host's later mounts out.
 pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString]) -> io::Result<()> {
     let noexec = MountAttr { set: ATTR_NOEXEC, ..MountAttr::default() };
+    let read_only = MountAttr { set: ATTR_READ_ONLY, ..MountAttr::default() };
     let private = MountAttr { propagation: libc::MS_PRIVATE, ..MountAttr::default() };
     let (here, nofollow) = (libc::AT_FDCWD, libc::AT_SYMLINK_NOFOLLOW);
     // SAFETY: only system calls, on strings and attributes that outlive the helper.
@@ -65,6 +68,17 @@ pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString]) -> io::Result<()> {
                     ATTR_BYTES
                 );
             }
+            let sysctls = c"/proc/sys".as_ptr();
+            call!("cover the sysctls", libc::SYS_mount, sysctls, sysctls, 0, libc::MS_BIND, 0);
+            call!(
+                "close the sysctls",
+                libc::SYS_mount_setattr,
+                here,
+                sysctls,
+                nofollow,
+                &raw const read_only,
+                ATTR_BYTES
+            );
             let flags = libc::MS_REMOUNT | libc::MS_NOSUID | libc::MS_NOEXEC;
             call!("bound the terminals", libc::SYS_mount, 0, c"/dev/pts".as_ptr(), 0, flags, TERMINALS.as_ptr());
             Ok(())

@@ -124,3 +124,6 @@ macro_rules! open_set {
     };
 }
 use open_set;
+
+#[cfg(test)]
+mod tests;
