@@ -16,7 +16,7 @@ use super::runtime::{Approved, HostRuntime};
 use super::slots::{Slots, UidRange};
 use super::spawner::Spawner;
 use super::workspace::Workspaces;
-use super::{image, readiness};
+use super::{image, readiness, stage};
 use crate::config::Config;
 use crate::sys::kernel;
 use crate::wire::{Check, Unenforced};
@@ -88,7 +88,10 @@ impl Host {
             checks.push(Check::failed("recovery", format!("cannot remove what an earlier daemon left: {error}"), fix));
         }
         let (runtimes, approved) = load_runtimes(config, &assets, &root)?;
-        let spawner = Spawner::start(range.as_ref().map(|_| root.path.as_path()))
+        let sources = runtimes.values().flat_map(|runtime| &runtime.resolved.binds).map(|bind| &bind.source);
+        let needed: Vec<_> =
+            sources.chain(assets.bwrap.as_ref().map(|bwrap| &bwrap.path)).flat_map(std::fs::canonicalize).collect();
+        let spawner = Spawner::start(|| range.as_ref().map_or(Ok(()), |_| stage::enter(&root.path, &needed)))
             .context("a folder above the root is closed to other users (chmod o+x it)")?;
         let slots = Slots::new(range, config.uids.count);
         Ok(Self {

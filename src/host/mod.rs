@@ -14,6 +14,7 @@ pub mod root;
 pub mod runtime;
 pub mod slots;
 mod spawner;
+mod stage;
 pub mod tree;
 pub mod workspace;
 

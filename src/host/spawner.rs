@@ -1,15 +1,8 @@
 //! The threads that start bubblewrap. They last, because `--die-with-parent` follows the thread.
 
-use std::fs::{self, DirBuilder, File};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::{io, thread};
-
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
 
 use super::lock;
 use crate::sys::process::Process;
@@ -24,13 +17,13 @@ pub struct Spawner {
 }
 
 impl Spawner {
-    /// `root` is given if other users must be able to reach it.
-    pub fn start(root: Option<&Path>) -> io::Result<Self> {
+    /// The threads share whatever mount namespace `prepare` leaves its own in.
+    pub fn start(prepare: impl FnOnce() -> io::Result<()> + Send) -> io::Result<Self> {
         let (jobs, queue) = channel();
         let queue = Arc::new(Mutex::new(queue));
         let count = thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
         let start_all = || {
-            root.map_or(Ok(()), open_a_way_to)?;
+            prepare()?;
             (0..count).try_for_each(|_| {
                 let queue = Arc::clone(&queue);
                 thread::Builder::new().name("spawner".into()).spawn(move || serve(&queue)).map(drop)
@@ -57,19 +50,4 @@ fn serve(queue: &Mutex<Receiver<Job>>) {
         drop(launch);
         let _ = answer.send(started);
     }
-}
-
-/// bubblewrap finds a workspace by its path, as the operation's uid. Where a folder above the root is closed
-/// to it, this thread gets a mount namespace in which that folder holds nothing but the way to the root.
-fn open_a_way_to(root: &Path) -> io::Result<()> {
-    let is_closed = |folder: &&Path| fs::metadata(folder).is_ok_and(|metadata| metadata.mode() & 0o001 == 0);
-    let Some(closed) = root.ancestors().filter(is_closed).last() else { return Ok(()) };
-    let none = None::<&str>;
-    unshare(CloneFlags::CLONE_NEWNS)?;
-    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none)?;
-    let real = File::open(root)?;
-    mount(Some("tmpfs"), closed, Some("tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some("mode=711"))?;
-    DirBuilder::new().recursive(true).mode(0o711).create(root)?;
-    let source = format!("/proc/self/fd/{}", real.as_raw_fd());
-    Ok(mount(Some(source.as_str()), root, none, MsFlags::MS_BIND | MsFlags::MS_REC, none)?)
 }

@@ -10,8 +10,8 @@ pub const TMP: &str = "/tmp";
 pub const PROBE_FOLDER: &str = "/selftest/bin";
 /// The probe again, under a name that no profile approves.
 const UNLISTED_PROBE_PATH: &str = "/selftest/bin/unlisted";
-const DEVICES: [&str; 7] =
-    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/pts"];
+/// The host's devices that bubblewrap binds.
+pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -114,7 +114,7 @@ fn needed_options(planned: &[Mount], point: &str) -> Option<Vec<&'static str>> {
     if point == "/" {
         return Some(vec!["ro", "nosuid", "nodev"]);
     }
-    if DEVICES.contains(&point) {
+    if DEVICES.contains(&point) || point == "/dev/pts" {
         return Some(vec!["nosuid"]);
     }
     let around = planned.iter().filter(|mount| is_within(point, &mount.target));
@@ -129,6 +129,7 @@ fn needed_options(planned: &[Mount], point: &str) -> Option<Vec<&'static str>> {
     Some(needed)
 }
 
-fn unescape(path: &str) -> String {
+/// A path as the mount table writes it.
+pub fn unescape(path: &str) -> String {
     path.replace("\\040", " ").replace("\\134", "\\")
 }
