@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each module, and all that it may import.
-const IMPORTS: [(&str, &[&str]); 14] = [
+const IMPORTS: [(&str, &[&str]); 19] = [
     ("wire", &[]),
     ("verify", &["wire"]),
     ("client", &["verify", "wire"]),
@@ -22,9 +22,14 @@ const IMPORTS: [(&str, &[&str]); 14] = [
         "daemon",
         &["build_info", "config", "controls", "evidence", "host", "http", "policy", "sandbox", "store", "sys", "wire"],
     ),
+    ("operator", &["config", "verify", "wire"]),
+    ("ledger", &["client", "config", "operator", "wire"]),
+    ("edge", &["client", "config", "http", "operator", "wire"]),
+    ("worker", &["client", "config", "edge", "http", "operator", "wire"]),
+    ("gateway", &["build_info", "client", "config", "edge", "http", "ledger", "operator", "policy", "verify", "wire"]),
 ];
 /// These face the network without privileges.
-const EDGES: [&str; 1] = ["proxy"];
+const EDGES: [&str; 7] = ["proxy", "worker", "gateway", "edge", "http", "ledger", "operator"];
 
 /// Each file of a module with its text, tests left out.
 fn sources(module: &str) -> Vec<(PathBuf, String)> {

@@ -23,14 +23,24 @@ mod controls;
 #[cfg(feature = "appliance")]
 mod daemon;
 #[cfg(feature = "appliance")]
+mod edge;
+#[cfg(feature = "appliance")]
 mod evidence;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
 #[cfg(feature = "appliance")]
+mod gates;
+#[cfg(feature = "appliance")]
+mod gateway;
+#[cfg(feature = "appliance")]
 mod host;
 #[cfg(feature = "appliance")]
 mod http;
+#[cfg(feature = "appliance")]
+mod ledger;
+#[cfg(feature = "appliance")]
+mod operator;
 #[cfg(feature = "appliance")]
 mod plan;
 #[cfg(feature = "appliance")]
@@ -44,6 +54,8 @@ mod store;
 #[cfg(feature = "appliance")]
 #[allow(unsafe_code)]
 mod sys;
+#[cfg(feature = "appliance")]
+mod worker;
 
 #[cfg(feature = "appliance")]
 #[doc(hidden)]

@@ -1,9 +1,14 @@
 //! The command line. Each command has a module with its `Args` and a `main`.
 
+mod acceptance;
 mod artifact;
+mod audit;
 mod cancel;
+mod cutover;
+mod gateway;
 mod health;
 mod key;
+mod ledger;
 mod logging;
 mod manual;
 mod profiles;
@@ -12,10 +17,15 @@ mod proxy;
 mod run;
 mod serve;
 mod service;
+mod settings;
+mod smoke;
+mod token;
 mod transfer;
+mod trust;
 mod units;
 mod validate;
 mod verify;
+mod worker;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -60,6 +70,24 @@ enum Command {
     Validate(validate::Args),
     /// Check a result against trusted keys, and say why if it fails
     Verify(verify::Args),
+    /// Put the supervisor's routes on TCP, behind a token
+    Worker(worker::Args),
+    /// Serve applications: check their tokens, verify every result, and keep the ledger
+    Gateway(gateway::Args),
+    /// Make, list and revoke bearer tokens
+    Token(token::Args),
+    /// Choose the hosts' keys that the gateway believes
+    Trust(trust::Args),
+    /// Read and check the gateway's ledger
+    Ledger(ledger::Args),
+    /// Show that a worker's host really runs operations in the sandbox
+    Smoke(smoke::Args),
+    /// Search sources, units and configuration for ways around the sandbox
+    Audit(audit::Args),
+    /// Record a build's gates, and write the record that opens the gateway
+    Cutover(cutover::Args),
+    /// Run the whole matrix through a gateway, and write a release's record
+    Acceptance(acceptance::Args),
 }
 
 /// `--serve-unix PATH` is another spelling of `serve --socket PATH`.
@@ -88,6 +116,15 @@ pub fn main() -> ExitCode {
         Command::Proxy(args) => proxy::main(&args),
         Command::Validate(args) => validate::main(&args),
         Command::Verify(args) => verify::main(&args),
+        Command::Worker(args) => worker::main(args),
+        Command::Gateway(args) => gateway::main(args),
+        Command::Token(args) => token::main(args),
+        Command::Trust(args) => trust::main(args),
+        Command::Ledger(args) => ledger::main(args),
+        Command::Smoke(args) => smoke::main(args),
+        Command::Audit(args) => audit::main(&args),
+        Command::Cutover(args) => cutover::main(args),
+        Command::Acceptance(args) => acceptance::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("sandbox-supervisor: {error:#}");

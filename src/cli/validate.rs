@@ -33,6 +33,7 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
             check_file(&folder.join(syscalls::file_name(profile)), SyscallList::parse)?;
         }
     }
+    crate::gateway::check_profiles(&config.gateway, &manifest)?;
     println!("valid: manifest {}", manifest.hash);
     Ok(ExitCode::SUCCESS)
 }

@@ -26,7 +26,7 @@ mod pinning;
 mod private;
 mod run;
 mod stream;
-mod tls;
+pub(crate) mod tls;
 pub(crate) mod transport;
 mod trust;
 

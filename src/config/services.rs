@@ -79,6 +79,8 @@ pub struct GatewayConfig {
     pub tls_key: Option<PathBuf>,
     /// Everyone who must approve a build. With no names, any one approval does.
     pub approvers: Vec<String>,
+    /// How much longer than its own deadline an operation's answer may take, for the queue and the cleanup.
+    pub queue_seconds: u64,
     pub drain_seconds: u64,
     pub org_defaults: OrgSettings,
     pub orgs: BTreeMap<OrgId, OrgSettings>,
@@ -98,6 +100,7 @@ impl Default for GatewayConfig {
             tls_cert: None,
             tls_key: None,
             approvers: Vec::new(),
+            queue_seconds: 900,
             drain_seconds: DRAIN_SECONDS,
             org_defaults: OrgSettings::default(),
             orgs: BTreeMap::new(),
@@ -131,6 +134,7 @@ impl GatewayConfig {
         let named = self.approvers.iter().all(|name| !name.is_empty() && name.trim() == name);
         require(named, "gateway.approvers", "must hold names, without spaces around them")?;
         require(self.drain_seconds <= 86_400, "gateway.drainSeconds", "must be at most 86400")?;
+        require((1..=86_400).contains(&self.queue_seconds), "gateway.queueSeconds", "must be from 1 to 86400")?;
         self.org_tables().try_for_each(|(at, settings)| settings.validate(&at))
     }
 }

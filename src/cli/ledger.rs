@@ -1,0 +1,146 @@
+//! `ledger`: reads and checks the gateway's ledger.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+
+use super::service::{print, print_json};
+use super::settings::{Settings, named_keys, set};
+use crate::config::Config;
+use crate::ledger::chain::{self, HEADS_VERSION, Heads};
+use crate::ledger::{self, Database, Entry, Event, EventType, events, runs};
+use crate::operator::files;
+use crate::verify::{Expected, Verifier};
+use crate::wire::{OpId, OpKey, OrgId, RunId, RunKey};
+
+const PAGE: i64 = 1000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    settings: Settings,
+    /// An SQLite file or a postgresql:// URL [default: the configuration's]
+    #[arg(long, value_name = "FILE|URL", global = true)]
+    ledger: Option<String>,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List events, oldest first
+    List {
+        #[arg(long)]
+        org: Option<OrgId>,
+        #[arg(long, requires = "org")]
+        run: Option<RunId>,
+        /// Start after the event with this number
+        #[arg(long, value_name = "SEQ", default_value_t = 0, requires = "org")]
+        after: i64,
+        /// One JSON object a line, with the evidence
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print an operation's events, with its evidence, as JSON
+    Show {
+        #[arg(long)]
+        org: Option<OrgId>,
+        #[arg(long)]
+        run: Option<RunId>,
+        id: OpId,
+    },
+    /// Print the end of each org's chain; keep it elsewhere for `verify --head`
+    Head,
+    /// Check every chain, and the signature of all evidence
+    Verify {
+        /// What `ledger head` printed earlier; without it a cut tail cannot be seen
+        #[arg(long, value_name = "FILE")]
+        head: Option<PathBuf>,
+        /// The keys that may have signed [default: the gateway's trusted keys]
+        #[arg(long, value_name = "FILE")]
+        public_key: Vec<PathBuf>,
+    },
+    /// Forget which runs a lost host held, so that they can start again, empty, on another
+    ReleaseHost { name: String },
+}
+
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    let mut config = args.settings.load()?;
+    set(&mut config.gateway.ledger, args.ledger);
+    let database = &mut *ledger::locate(&config.gateway)?.connect(false)?;
+    match args.action {
+        Action::List { org, run, after, json } => {
+            for org in orgs(database, org)? {
+                list(database, &org, run.as_ref(), after, json)?;
+            }
+        }
+        Action::Show { org, run, id } => show(database, org, run, &id)?,
+        Action::Head => print_json(&chain::heads(database)?)?,
+        Action::Verify { head, public_key } => verify(database, &config, head.as_deref(), &public_key)?,
+        Action::ReleaseHost { name } => print(format!("released {} runs\n", runs::release_host(database, &name)?))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn orgs(database: &mut dyn Database, named: Option<OrgId>) -> anyhow::Result<Vec<OrgId>> {
+    named.map_or_else(|| events::orgs(database), |org| Ok(vec![org]))
+}
+
+fn summary(entry: &Entry) -> String {
+    let Event { seq, at, host, subject, outcome, .. } = &entry.event;
+    let why = outcome.reason.as_deref().or(outcome.code.as_ref().map(|code| code.as_str()));
+    let host = host.as_deref().filter(|host| !host.is_empty()).unwrap_or("-");
+    let (kind, org, run, id) = (outcome.kind.short_name(), &subject.org_id, &subject.run_id, &subject.id);
+    let mark = if subject.development { "  development" } else { "" };
+    format!("{seq:>6}  {at}  {kind:9}  {org}/{run}/{id}  {}  {host}  {}{mark}", subject.op, why.unwrap_or("-"))
+}
+
+fn list(
+    database: &mut dyn Database,
+    org: &OrgId,
+    run: Option<&RunId>,
+    mut after: i64,
+    json: bool,
+) -> anyhow::Result<()> {
+    loop {
+        let page = events::list(database, org, run, after, PAGE)?;
+        let Some(last) = page.last() else { return Ok(()) };
+        after = last.event.seq;
+        let line = |entry| if json { serde_json::to_string(entry) } else { Ok(summary(entry)) }.map(|line| line + "\n");
+        print(page.iter().map(line).collect::<Result<String, _>>()?)?;
+    }
+}
+
+fn show(database: &mut dyn Database, org: Option<OrgId>, run: Option<RunId>, id: &OpId) -> anyhow::Result<()> {
+    let mut found = Vec::new();
+    for org in orgs(database, org)? {
+        for run in run.clone().map_or_else(|| events::runs_with(database, &org, id, PAGE), |run| Ok(vec![run]))? {
+            let key = OpKey::new(RunKey::new(org.clone(), run), id.clone());
+            found.extend(events::of_operation(database, &key, PAGE)?.into_iter().rev());
+        }
+    }
+    ensure!(!found.is_empty(), "the ledger has no operation {id}");
+    print_json(&found)
+}
+
+fn verify(database: &mut dyn Database, config: &Config, head: Option<&Path>, keys: &[PathBuf]) -> anyhow::Result<()> {
+    let saved: Heads = head.map(files::read_json).transpose()?.unwrap_or_default();
+    ensure!(head.is_none() || saved.schema_version == HEADS_VERSION, "the saved head has another version");
+    let verifiers = named_keys(keys, config)?
+        .map(|keys| [false, true].map(|development| Verifier::new(keys.clone()).development(development)));
+    let mut signatures = 0;
+    let count = chain::verify(database, &saved, &mut |Event { subject, outcome, .. }| {
+        let (Some(verifiers), Some(evidence)) = (&verifiers, &outcome.evidence) else { return Ok(()) };
+        let result = verifiers[usize::from(subject.development)].verify_signed_part(evidence, Expected::default());
+        let result = result.context("its evidence does not verify")?;
+        let is_own = result.dispatch_hash == subject.dispatch_hash && EventType::of(result.status) == outcome.kind;
+        signatures += 1;
+        ensure!(is_own, "its evidence says something else");
+        Ok(())
+    })?;
+    let signed =
+        if verifiers.is_some() { format!("{signatures} signatures") } else { "no keys, so no signatures".into() };
+    let tail = if head.is_some() { "the saved head is there" } else { "without --head a cut tail would not show" };
+    print(format!("verified: {count} events; {signed}; {tail}\n"))
+}

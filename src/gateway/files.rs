@@ -1,0 +1,193 @@
+//! A run's files, and the limit on what an org may store across all hosts.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, Method, header};
+use axum::response::Response;
+use futures_util::StreamExt;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
+
+use super::tenant::{Org, Tenant};
+use super::{Gateway, Shared};
+use crate::client::transport::{BoxError, run_route, streamed, whole};
+use crate::edge::{self, FileRequest, SMALL_BODY_MAX_BYTES};
+use crate::http::{Params, declared_length};
+use crate::ledger::runs;
+use crate::wire::{ApiError, ErrorCode, RunKey, RunUsage};
+
+/// Even an empty file takes a block's worth of the host's disk.
+const FILE_OVERHEAD_BYTES: u64 = 4096;
+/// Keeps a lying worker's figure from overflowing an org's total.
+const RUN_MAX_BYTES: u64 = 1 << 46;
+const MEASURE_TIMEOUT: Duration = Duration::from_secs(10);
+const REMEASURE_PAUSE: Duration = Duration::from_secs(1);
+const REMEASURED_RUNS_MAX: i64 = 32;
+
+impl Gateway {
+    async fn host_of(&self, run: &RunKey) -> Result<Option<String>, ApiError> {
+        let run = run.clone();
+        Ok(self.ledger.read(move |ledger| runs::host_of(ledger, &run)).await?)
+    }
+
+    /// The run's host. A run that has none gets one now.
+    pub(super) async fn place(&self, run: &RunKey) -> Result<String, ApiError> {
+        if let Some(host) = self.host_of(run).await? {
+            return Ok(host);
+        }
+        let (proposed, run) = (self.workers.propose_host(run).await?, run.clone());
+        Ok(self.ledger.write(run.org.clone(), move |ledger| runs::place(ledger, &run, proposed)).await?)
+    }
+
+    async fn stored_bytes(&self, org: &Org) -> Result<u64, ApiError> {
+        let org = org.id.clone();
+        Ok(self.ledger.read(move |ledger| runs::stored_bytes(ledger, &org)).await?)
+    }
+}
+
+async fn note_usage(gateway: &Gateway, run: &RunKey, bytes: i64, at: SystemTime) {
+    let (run, at) = (run.clone(), at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64);
+    // A failure is logged by the ledger, and the run's next change is measured afresh.
+    let _ = gateway.ledger.write(run.org.clone(), move |ledger| runs::set_usage(ledger, &run, bytes, at)).await;
+}
+
+/// Asks the host what a run holds, and notes it in the ledger. `None` if the host did not say.
+pub async fn measure(gateway: &Gateway, run: &RunKey, host: &str) -> Option<i64> {
+    let request = gateway.workers.request_at(Method::GET, &(run_route(run) + "/usage"), run, Some(host));
+    let at = SystemTime::now();
+    let asked = timeout(MEASURE_TIMEOUT, gateway.workers.ask::<RunUsage>(request, whole(""), SMALL_BODY_MAX_BYTES));
+    let usage = asked.await.ok()?.ok()?;
+    let bytes = usage.bytes.saturating_add(usage.files.saturating_mul(FILE_OVERHEAD_BYTES)).min(RUN_MAX_BYTES) as i64;
+    note_usage(gateway, run, bytes, at).await;
+    Some(bytes)
+}
+
+/// Runs expire on their hosts unannounced, so a full store is measured again. True if that found it smaller.
+pub async fn frees_space(gateway: &Gateway, org: &Org) -> bool {
+    let mut last = org.remeasured.lock().await;
+    if last.is_some_and(|last| last.elapsed() < REMEASURE_PAUSE) {
+        return false;
+    }
+    let id = org.id.clone();
+    let stalest = gateway.ledger.read(move |ledger| runs::stalest(ledger, &id, REMEASURED_RUNS_MAX)).await;
+    let shrank = stalest.iter().flatten().map(|before| async move {
+        let at = SystemTime::now();
+        let now = measure(gateway, &before.run, &before.host).await;
+        if now.is_none() {
+            // To the back of the line, or one absent host would hide every other run.
+            note_usage(gateway, &before.run, before.bytes, at).await;
+        }
+        now.is_some_and(|now| now < before.bytes)
+    });
+    let shrank = futures_util::future::join_all(shrank.collect::<Vec<_>>()).await.contains(&true);
+    *last = (!shrank).then(Instant::now);
+    shrank
+}
+
+pub fn store_limit(gateway: &Gateway, org: &Org) -> ApiError {
+    gateway.metrics.limited(&org.id, "store");
+    let most = org.allowance.store_max_bytes;
+    ApiError::new(ErrorCode::OrgLimit, format!("the org may store {most} bytes (storeMaxBytes); delete files or runs"))
+}
+
+/// An upload's claim on the org's store, until a measurement has counted it.
+struct Claim {
+    org: Arc<Org>,
+    stored: u64,
+    claimed: AtomicU64,
+    overran: AtomicBool,
+}
+
+impl Claim {
+    /// Raises the claim to `bytes`, and says whether all the org's uploads still fit.
+    fn raise_to(&self, bytes: u64) -> bool {
+        let bytes = bytes.saturating_add(FILE_OVERHEAD_BYTES).min(RUN_MAX_BYTES);
+        let more = bytes.saturating_sub(self.claimed.fetch_max(bytes, Relaxed));
+        let uploading = self.org.uploading.fetch_add(more, Relaxed) + more;
+        let fits = more == 0 || self.stored + uploading <= self.org.allowance.store_max_bytes;
+        self.overran.fetch_or(!fits, Relaxed);
+        fits
+    }
+
+    async fn take(gateway: &Gateway, org: &Arc<Org>, bytes: u64) -> Result<Self, ApiError> {
+        loop {
+            let stored = gateway.stored_bytes(org).await?;
+            let claim = Self { org: org.clone(), stored, claimed: 0.into(), overran: false.into() };
+            if claim.raise_to(bytes) {
+                return Ok(claim);
+            }
+            drop(claim);
+            if !frees_space(gateway, org).await {
+                return Err(store_limit(gateway, org));
+            }
+        }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.org.uploading.fetch_sub(*self.claimed.get_mut(), Relaxed);
+    }
+}
+
+struct Transfer {
+    file: FileRequest,
+    host: Option<String>,
+    claim: Option<Arc<Claim>>,
+    lane: OwnedSemaphorePermit,
+}
+
+pub async fn serve(
+    State(gateway): Shared,
+    tenant: Tenant,
+    params: Params,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let (file, length) = (FileRequest::read(&params, &request), declared_length(request.headers()));
+    let prepared = async {
+        let file = file?;
+        tenant.must_be(&file.run.org)?;
+        gateway.authority.clearance()?;
+        let lane = tenant.org.requests.enter().await?;
+        if !file.is_upload() {
+            return Ok::<_, ApiError>(Transfer { host: gateway.host_of(&file.run).await?, file, claim: None, lane });
+        }
+        let claim = Claim::take(&gateway, &tenant.org, length.unwrap_or(0)).await?;
+        Ok(Transfer { host: Some(gateway.place(&file.run).await?), file, claim: Some(claim.into()), lane })
+    };
+    match prepared.await {
+        Ok(transfer) => gateway.detach(forward(gateway.clone(), transfer, request)).await?,
+        Err(error) => Ok(edge::refuse(request, error)),
+    }
+}
+
+async fn forward(gateway: Arc<Gateway>, transfer: Transfer, request: Request) -> Result<Response, ApiError> {
+    let Transfer { file, host, claim, lane } = transfer;
+    let body = claim.as_ref().map(Arc::downgrade).map_or_else(
+        || whole(""),
+        |claim| {
+            let mut seen = 0;
+            streamed(request.into_body().into_data_stream().map(move |piece| {
+                let piece = piece?;
+                seen += piece.len() as u64;
+                // Once the host has answered the claim is gone, and the rest is only being drained.
+                let fits = claim.upgrade().is_none_or(|claim| claim.raise_to(seen));
+                fits.then_some(piece).ok_or_else(|| BoxError::from("the upload passed the org's store limit"))
+            }))
+        },
+    );
+    let request = gateway.workers.request_at(file.method.clone(), &file.route, &file.run, host.as_deref());
+    let answer = gateway.workers.send(file.with_length(request), body, file.timeout()).await;
+    if let Some(host) = host.filter(|_| !file.method.is_safe()) {
+        measure(&gateway, &file.run, &host).await;
+    }
+    if let Some(claim) = claim.filter(|claim| claim.overran.load(Relaxed)) {
+        return Err(store_limit(&gateway, &claim.org));
+    }
+    let mut response = edge::relay(answer?, lane);
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    Ok(response)
+}

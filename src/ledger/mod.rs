@@ -1,0 +1,33 @@
+//! The append-only record of every operation, with a hash chain for each org.
+
+#![forbid(unsafe_code)]
+
+pub mod chain;
+mod database;
+mod event;
+pub mod events;
+mod handle;
+mod postgres;
+pub mod runs;
+mod sqlite;
+#[cfg(test)]
+mod tests;
+
+pub use database::{Database, Location};
+pub use event::{Entry, Event, EventType, Outcome, Subject};
+pub use handle::Ledger;
+
+use crate::config::{GatewayConfig, credential};
+use crate::operator::files::read_text;
+
+/// Where the configuration says that the ledger is.
+pub fn locate(config: &GatewayConfig) -> anyhow::Result<Location> {
+    if !["postgresql://", "postgres://"].iter().any(|scheme| config.ledger.starts_with(scheme)) {
+        anyhow::ensure!(!config.ledger.contains("://"), "the ledger must be a file or a postgresql:// URL");
+        return Ok(Location::Sqlite(std::path::absolute(&config.ledger)?));
+    }
+    let password = config.ledger_password_file.as_deref().map(|file| read_text(&credential(file))).transpose()?;
+    let password = password.map(|text| text.trim_end_matches(['\r', '\n']).to_owned());
+    let server = postgres::Server::new(&config.ledger, password, config.ledger_ca.as_deref())?;
+    Ok(Location::Postgres(Box::new(server)))
+}

@@ -1,0 +1,79 @@
+//! The one socket that a worker talks to.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::{Method, Response};
+use hyper::body::Incoming;
+use tokio::sync::Mutex;
+
+use crate::client::transport::{Body, Endpoint, Transport, read_whole, whole};
+use crate::edge::{ANSWER_TIMEOUT, HEALTH};
+use crate::wire::{ApiError, Digest, ErrorCode, Health};
+
+const HEALTH_MAX_BYTES: usize = 1 << 20;
+
+/// A socket file's inode and the time it was made. A restarted supervisor makes a new one.
+type Instance = (u64, i64, i64);
+
+pub struct Supervisor {
+    socket: PathBuf,
+    transport: Transport,
+    build: Mutex<Option<(Instance, Digest)>>,
+}
+
+fn away() -> ApiError {
+    ApiError::new(ErrorCode::HostNotReady, "the worker cannot reach its supervisor")
+}
+
+fn lost() -> ApiError {
+    ApiError::new(ErrorCode::WorkerUnavailable, "the supervisor did not answer; an operation may have run")
+}
+
+impl Supervisor {
+    pub fn new(socket: PathBuf) -> anyhow::Result<Self> {
+        let transport = Transport::new(Endpoint::Unix(socket.clone()), None, None).map_err(anyhow::Error::msg)?;
+        Ok(Self { socket, transport, build: Mutex::default() })
+    }
+
+    pub fn request(&self, method: Method, route: &str) -> http::request::Builder {
+        self.transport.request(method, route)
+    }
+
+    pub async fn send(
+        &self,
+        request: http::request::Builder,
+        body: Body,
+        timeout: Duration,
+    ) -> Result<Response<Incoming>, ApiError> {
+        let sent = tokio::time::timeout(timeout, self.transport.send(request, body)).await.map_err(|_| lost())?;
+        sent.map_err(|error| {
+            tracing::warn!("{error}");
+            if error.may_have_been_sent() { lost() } else { away() }
+        })
+    }
+
+    pub async fn is_listening(&self) -> Result<(), ApiError> {
+        tokio::net::UnixStream::connect(&self.socket).await.map(drop).map_err(|_| away())
+    }
+
+    pub async fn health(&self) -> Result<Health, ApiError> {
+        let answer =
+            self.send(self.request(Method::GET, HEALTH), whole(""), ANSWER_TIMEOUT).await.map_err(|_| away())?;
+        let body = read_whole(answer.into_body(), HEALTH_MAX_BYTES).await.map_err(|_| away())?;
+        serde_json::from_slice(&body).map_err(|_| away())
+    }
+
+    /// The build that is serving. It is asked once for each start of the supervisor.
+    pub async fn build_id(&self) -> Result<Digest, ApiError> {
+        let socket = std::fs::metadata(&self.socket).map_err(|_| away())?;
+        let instance = (socket.ino(), socket.ctime(), socket.ctime_nsec());
+        let mut known = self.build.lock().await;
+        if let Some((_, build)) = known.as_ref().filter(|(seen, _)| *seen == instance) {
+            return Ok(build.clone());
+        }
+        let build = self.health().await?.supervisor_build_id.ok_or_else(away)?;
+        Ok(known.insert((instance, build)).1.clone())
+    }
+}
