@@ -37,7 +37,7 @@ fn copy(from: i32, to: i32, max_bytes: u64) void {
 }
 
 /// A folder that cannot be made shows as an error in what uses the path next.
-fn makeParents(path: [:0]u8) void {
+pub fn makeParents(path: [:0]u8) void {
     for (path[1..]) |*byte| {
         if (byte.* != '/') continue;
         byte.* = 0;

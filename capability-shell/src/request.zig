@@ -8,6 +8,7 @@ pub const Handler = enum(u32) {
     artifact_read = 1,
     artifact_write = 2,
     exec_argv = 3,
+    browser_action = 4,
 };
 
 pub const strings_max_bytes = 2 * 1024 * 1024;

@@ -2,6 +2,7 @@
 
 const std = @import("std");
 const linux = std.os.linux;
+const browser = @import("browser.zig");
 const files = @import("files.zig");
 const gate = @import("gate.zig");
 const payload = @import("payload.zig");
@@ -35,6 +36,7 @@ fn handle(go: *const request.Request) u32 {
         .artifact_read => files.read(go.*),
         .artifact_write => files.write(go.*),
         .exec_argv => return payload.exec(go),
+        .browser_action => return browser.run(go),
     }
     return 0;
 }
@@ -65,5 +67,6 @@ fn readRequest(first: gate.Packet) request.Request {
 }
 
 test {
+    _ = browser;
     _ = request;
 }

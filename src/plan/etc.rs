@@ -3,8 +3,11 @@
 use super::bwrap::HOSTNAME;
 use crate::policy::{Root, SANDBOX_ID};
 
+/// The script that `NODE_OPTIONS` names under proxy-only.
+pub const NODE_PROXY: &str = "node-proxy.cjs";
+
 /// Each file's name and content. `nobody` owns whatever belongs to a host user, as the sandbox sees it.
-pub fn files() -> [(&'static str, String); 4] {
+pub fn files() -> [(&'static str, String); 5] {
     let (id, home) = (SANDBOX_ID, Root::Tmp.path());
     let users = format!(
         "root:x:0:0:root:/nonexistent:/bin/false\n\
@@ -13,6 +16,7 @@ pub fn files() -> [(&'static str, String); 4] {
     );
     [
         ("passwd", users),
+        (NODE_PROXY, include_str!("node_proxy.cjs").to_owned()),
         ("group", format!("root:x:0:\nsandbox:x:{id}:\nnogroup:x:65534:\n")),
         ("hosts", format!("127.0.0.1 localhost\n127.0.0.1 {HOSTNAME}\n::1 localhost ip6-localhost\n")),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\nprotocols: files\nservices: files\n".to_owned()),

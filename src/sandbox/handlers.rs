@@ -5,6 +5,7 @@ use std::io::{BufReader, Cursor};
 use anyhow::{Context, bail};
 use serde_json::{Map, Value, json};
 
+use super::browser;
 use super::gate::Go;
 use super::output::{Forward, Output};
 use super::stdin::Source;
@@ -66,6 +67,15 @@ impl<'a> Work<'a> {
                 let go = Go { cwd, environment, ..Go::new(admitted.kind.handler, args.argv.clone()) };
                 Self::exec(go, args, &dispatch.run_key(), admitted, store, forward)
             }
+            Operation::BrowserAction(args) => {
+                let argv = browser::command_line(admitted.program.as_ref().context("no browser was admitted")?);
+                let go =
+                    Go { cwd: Root::Output.path().to_owned(), environment, ..Go::new(admitted.kind.handler, argv) };
+                let (script, output_max_bytes) = browser::script(&args.steps, &admitted.limits);
+                let output = Output::new(output_max_bytes, OnOutputCap::Kill, None);
+                let stdin: Source<'_> = Box::new(Cursor::new(script));
+                Ok(Self { go, inputs: Vec::new(), stdin: Some(stdin), stdin_artifact: None, output })
+            }
             other => bail!("{} has no handler", other.name()),
         }
     }
@@ -112,6 +122,7 @@ pub fn conclude(operation: &Operation, outcome: &mut Outcome, findings: &Finding
         Operation::ArtifactWrite(args) => {
             json!({"path": args.path, "bytes": outcome.artifacts.first().map(|file| file.bytes)})
         }
+        Operation::BrowserAction(args) => return browser::conclude(&args.steps, outcome),
         _ => Value::Null,
     };
     let is_shown = outcome.verdict.is_none() || operation.exec().is_some();

@@ -2,6 +2,7 @@
 //! All of it blocks, and runs on the operation's own thread.
 
 mod blueprint;
+mod browser;
 mod collect;
 mod confine;
 mod control;

@@ -30,7 +30,14 @@ PROXY_PORT = 13128
 EGRESS = [f"{name}:{port}" for name in (ORIGIN, f"*.{ORIGIN}") for port in (80, 443)]
 _CLONE_NEWNET = 0x40000000
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_TRUST = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS")
+_TRUST = (
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "NPM_CONFIG_CAFILE",
+)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ pub use unavailable::Unavailable;
 use wiring::{HostSide, Wiring};
 
 use crate::config::NetworkConfig;
+use crate::plan::etc::NODE_PROXY;
 use crate::policy::egress::effective_list;
 use crate::policy::egress::handoff::Grant;
 use crate::policy::manifest::Profile;
@@ -38,8 +39,8 @@ const LINK_CHECK: &str = "proxyLink";
 /// How long health repeats a failed proof before it tries again.
 const FAILED_PROOF_LASTS: Duration = Duration::from_secs(5);
 /// The names and addresses of the sandbox's own loopback, in each form that some client needs.
-const DIRECT: &str = "localhost,.localhost,127.0.0.1,127.0.0.0/8,0.0.0.0,::1";
-const DIRECT_FOR_JAVA: &str = "localhost|*.localhost|127.*|0.0.0.0|[::1]";
+const DIRECT: &str = "localhost,.localhost,sandbox,127.0.0.1,127.0.0.0/8,0.0.0.0,::1";
+const DIRECT_FOR_JAVA: &str = "localhost|*.localhost|sandbox|127.*|0.0.0.0|[::1]";
 
 pub struct ProxyNetwork {
     endpoint: Option<PathBuf>,
@@ -47,6 +48,7 @@ pub struct ProxyNetwork {
     runtime: Handle,
     /// How the last attempt to wire a namespace went, and when.
     proof: Mutex<Option<(Check, Instant)>>,
+    proving: Mutex<()>,
 }
 
 impl ProxyNetwork {
@@ -58,7 +60,13 @@ impl ProxyNetwork {
         {
             tracing::warn!(%error, "cannot remove the links of an earlier run");
         }
-        Self { endpoint: config.proxy_endpoint.clone(), host, runtime, proof: Mutex::new(None) }
+        Self {
+            endpoint: config.proxy_endpoint.clone(),
+            host,
+            runtime,
+            proof: Mutex::default(),
+            proving: Mutex::default(),
+        }
     }
 
     pub fn is_configured(&self) -> bool {
@@ -95,8 +103,11 @@ impl ProxyNetwork {
         let endpoint = self.endpoint.as_ref().ok_or(Unavailable::NotConfigured)?;
         let egress = effective_list(&profile.egress, narrowed)?;
         let built = Wiring::build(&self.host, netns);
-        if matches!(built, Err(Unavailable::Firewalled | Unavailable::PortTaken | Unavailable::NotPermitted(_))) {
-            *self.proof() = None;
+        match &built {
+            Ok(_) => self.remember(link_passed()),
+            // Health sees these for itself.
+            Err(Unavailable::PoolEmpty | Unavailable::Conflict { .. }) => {}
+            Err(problem) => self.remember(problem.to_check(LINK_CHECK)),
         }
         let (wiring, listener) = built?;
         let grant = Grant { client: wiring.lease.sandbox(), egress, private_ranges: profile.private_ranges.clone() };
@@ -112,15 +123,19 @@ impl ProxyNetwork {
     }
 
     fn link_check(&self) -> Check {
-        let mut proof = self.proof();
-        if let Some((check, _)) = proof.as_ref().filter(|(check, at)| check.ok || at.elapsed() < FAILED_PROOF_LASTS) {
-            return check.clone();
+        let _one_at_a_time = self.proving.lock();
+        let last = self.proof().clone();
+        if let Some((check, _)) = last.filter(|(check, at)| check.ok || at.elapsed() < FAILED_PROOF_LASTS) {
+            return check;
         }
-        let check = match self.wire_a_scratch_namespace() {
-            Ok(()) => Check::passed(LINK_CHECK, "a connection passed a veth pair and the nftables rules on both ends"),
-            Err(problem) => problem.to_check(LINK_CHECK),
-        };
-        proof.insert((check, Instant::now())).0.clone()
+        let check =
+            self.wire_a_scratch_namespace().map_or_else(|problem| problem.to_check(LINK_CHECK), |()| link_passed());
+        self.remember(check.clone());
+        check
+    }
+
+    fn remember(&self, check: Check) {
+        *self.proof() = Some((check, Instant::now()));
     }
 
     fn wire_a_scratch_namespace(&self) -> Result<(), Unavailable> {
@@ -132,6 +147,10 @@ impl ProxyNetwork {
     fn proof(&self) -> MutexGuard<'_, Option<(Check, Instant)>> {
         self.proof.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn link_passed() -> Check {
+    Check::passed(LINK_CHECK, "a connection passed a veth pair and the nftables rules on both ends")
 }
 
 fn scratch_namespace() -> io::Result<File> {
@@ -175,6 +194,7 @@ impl Link {
             ("HTTPS_PROXY", &url),
             ("NO_PROXY", DIRECT),
             ("NODE_USE_ENV_PROXY", "1"),
+            ("NODE_OPTIONS", &format!("--require=/etc/{NODE_PROXY}")),
             ("JAVA_TOOL_OPTIONS", &java),
         ]
         .map(|(name, value)| (name.to_owned(), value.to_owned()))

@@ -1,0 +1,112 @@
+#!/usr/bin/env python3
+"""What proxy-only costs: a download's speed, and an operation's start and end. Needs root.
+
+Everything runs in a network namespace of its own. The two sides of each comparison take turns.
+"""
+
+import argparse
+import functools
+import os
+import socket
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "vm-tests"))
+
+from harness import MIB, Supervisor, exec_argv
+from harness.dispatch import Json
+from harness.network import EGRESS, ORIGIN, ORIGIN_ADDRESS, ProxiedHost, online
+
+FAST_PORT = 8080
+CURL = ["/usr/bin/curl", "-fsS", "-o", "/dev/null", "-w", "%{speed_download}"]
+PAUSE_S = 0.05
+
+
+def medians(rounds: int, sides: Mapping[str, Callable[[], float]]) -> list[float]:
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds + 1):
+        for name, measure in sides.items():
+            time.sleep(PAUSE_S)
+            samples[name].append(measure())
+    return [statistics.median(values[1:]) for values in samples.values()]
+
+
+def checked(result: Json) -> Json:
+    if (result["status"], result["exitCode"]) != ("ok", 0):
+        sys.exit(f"an operation failed: {result['message'] or result['stderr']}")
+    return result
+
+
+def send_file(file: Path, stream: socket.socket) -> None:
+    """By `sendfile`, so that the origin is not what limits a download."""
+    stream.recv(4096)
+    stream.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % file.stat().st_size)
+    with file.open("rb") as content:
+        stream.sendfile(content)
+
+
+def compare_download(host: ProxiedHost, daemon: Supervisor, url: str, rounds: int) -> None:
+    outside = ["--connect-to", f"::{ORIGIN_ADDRESS}:", "--noproxy", "*"]
+    outside += ["--cacert", str(host.certificate)]
+    direct, proxied = medians(
+        rounds,
+        {
+            "direct": lambda: float(host.run(*CURL, *outside, url)),
+            "proxied": lambda: float(
+                checked(daemon.run(online(exec_argv([*CURL, url]))))["stdout"]
+            ),
+        },
+    )
+    print(
+        f"download, {url.partition(':')[0]}: direct {direct / MIB:.0f} MiB/s,"
+        f" through the proxy {proxied / MIB:.0f} MiB/s, ratio {proxied / direct:.2f}"
+    )
+
+
+def milliseconds(daemon: Supervisor, network: str, whole: bool) -> float:
+    """From sending a dispatch to the program's first output, or to the result."""
+    start = time.perf_counter()
+    lines = daemon.stream(exec_argv(["echo"], profile="online", network=network))
+    times = [(time.perf_counter(), line) for line in lines]
+    checked(times[-1][1]["result"])
+    return (times[-1 if whole else 0][0] - start) * 1000
+
+
+def compare_latency(daemon: Supervisor, rounds: int) -> None:
+    for what, whole in (("first output", False), ("result", True)):
+        modes = ("off", "proxy-only")
+        sides = {mode: functools.partial(milliseconds, daemon, mode, whole) for mode in modes}
+        off, proxied = medians(rounds, sides)
+        print(
+            f"to the {what}: off {off:.1f} ms, proxy-only {proxied:.1f} ms,"
+            f" adds {proxied - off:.1f} ms"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("--mib", type=int, default=512, help="the size of the download")
+    parser.add_argument(
+        "--rounds", type=int, default=9, help="downloads; five times as many starts"
+    )
+    options = parser.parse_args()
+    os.environ["SANDBOX_SUPERVISOR_BIN"] = str(options.binary)
+    with closing(ProxiedHost()) as host:
+        file = host.site / "large"
+        file.write_bytes(os.urandom(MIB) * options.mib)
+        host.serve(ORIGIN_ADDRESS, FAST_PORT, functools.partial(send_file, file))
+        profiles = {"online": {"egress": [*EGRESS, f"{ORIGIN}:{FAST_PORT}"]}}
+        with closing(Supervisor(**host.settings(profiles=profiles))) as daemon:
+            daemon.start()
+            for url in (f"http://{ORIGIN}:{FAST_PORT}/large", f"https://{ORIGIN}/large"):
+                compare_download(host, daemon, url, options.rounds)
+            compare_latency(daemon, 5 * options.rounds)
+
+
+if __name__ == "__main__":
+    main()
