@@ -118,5 +118,5 @@ fn the_manifest_the_schema_rust_and_zig_name_the_same_operations() {
     let variants = schema["$defs"]["Dispatch"]["anyOf"].as_array().unwrap();
     let in_schema: BTreeSet<&str> =
         variants.iter().map(|variant| variant["properties"]["op"]["const"].as_str().unwrap()).collect();
-    assert!(in_schema.is_superset(&manifest.operations.keys().map(String::as_str).collect()));
+    assert_eq!(in_schema, manifest.operations.keys().map(String::as_str).collect());
 }
