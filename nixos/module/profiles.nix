@@ -14,7 +14,6 @@ let
   builtIn = (lib.importJSON ../../policy/operation-manifest.json).profiles;
   ofTheHost = [
     "description"
-    "executables"
     "network"
     "runtime"
   ];

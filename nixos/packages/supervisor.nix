@@ -22,6 +22,7 @@ rustPlatform.buildRustPackage {
     "Cargo.lock"
     "Cargo.toml"
     "build.rs"
+    "capability-shell/src"
     "clients/vectors"
     "policy"
     "src"

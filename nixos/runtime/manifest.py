@@ -54,7 +54,7 @@ class Runtime:
         self.closure, self.usr = set(closure), usr
         self.store = closure[0].parent
         self.mention = re.compile(
-            re.escape(bytes(self.store)) + rb"/[\w.+?=/@-]+|(?<![\w./-])(?:/usr)?/bin/[\w.+-]+"
+            re.escape(bytes(self.store)) + rb"/[\w.+?=/@-]+|(?<![\w./}-])(?:/usr)?/bin/[\w.+-]+"
         )
 
     def package_of(self, path: Path) -> Path | None:

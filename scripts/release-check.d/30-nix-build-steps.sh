@@ -18,9 +18,9 @@ NIX_BUILD_CORES=$(nproc)
 recipes=$(nix-instantiate --store "$work/nix" --eval --strict --json --read-write-mode --option build-users-group "" \
     --argstr outputs "$work/out" vm-tests/nixos/recipes.nix)
 
-field() { jq -r --arg package "$package" ".[\$package].$1" <<<"$recipes"; }
+field() { jq -r --arg package "$package" ".[\$package] | $1" <<<"$recipes"; }
 offline() { unshare --net bash -euo pipefail -c "$1"; }
-unpack() { cp -r --no-preserve=mode "$work/nix$(field src)/." .; }
+unpack() { cp -r --no-preserve=mode "$work/nix$(field .src)/." .; }
 
 build_bubblewrap() {
     # Debian's source package holds the upstream archive.
@@ -31,16 +31,16 @@ build_bubblewrap() {
     apt-get indextargets --format '$(REPO_URI) $(RELEASE)' 'Origin: Debian' 'Identifier: Packages' | sort -u |
         while read -r mirror suite; do echo "deb-src $mirror $suite main"; done >sources.list
     apt-get "${apt[@]}" update
-    version=$(apt-cache "${apt[@]}" showsrc bubblewrap | sed -n "s/^Version: \($(field version)-.*\)/\1/p" | sed -n 1p)
-    [[ $version ]] || skip "apt has no source of bubblewrap $(field version)"
+    version=$(apt-cache "${apt[@]}" showsrc bubblewrap | sed -n "s/^Version: \($(field .version)-.*\)/\1/p" | sed -n 1p)
+    [[ $version ]] || skip "apt has no source of bubblewrap $(field .version)"
     # Only the archive is needed, and its hash is the judge of that.
     apt-get "${apt[@]}" source --download-only --tar-only "bubblewrap=$version" || true
-    echo "$(field src.sha256) $(echo ./*.orig.tar.xz)" | sha256sum --check
+    echo "$(field .src.sha256) $(echo ./*.orig.tar.xz)" | sha256sum --check
     tar -xf ./*.orig.tar.xz --strip-components=1
     # The first three options are those of nixpkgs's meson hook.
-    offline "meson setup build --prefix=$out --buildtype=plain -Dauto_features=enabled $(field 'mesonFlags | join(" ")')
+    offline "meson setup build --prefix=$out --buildtype=plain -Dauto_features=enabled $(field '.mesonFlags | join(" ")')
         meson install -C build
-        $(field installCheckPhase)"
+        $(field .installCheckPhase)"
 }
 
 build_programs() {
@@ -52,7 +52,7 @@ build_programs() {
 
 build_policy() {
     unpack
-    offline "$(field installPhase)"
+    offline "$(field .installPhase)"
 }
 
 # As Nix's build sandbox has it: an ordinary user, /bin/sh, no /usr and no new namespace.
@@ -60,21 +60,21 @@ build_policy() {
 as_nix_builder() {
     setpriv --reuid 65534 --regid 65534 --clear-groups bwrap --unshare-all --unshare-user --disable-userns \
         --ro-bind /usr/lib /lib --ro-bind-try /usr/lib64 /lib64 --ro-bind /bin/sh /bin/sh --proc /proc --dev /dev \
-        --tmpfs /tmp --ro-bind "$PWD" /build --chdir /build --clearenv --setenv HOME /homeless-shelter "$@"
+        --tmpfs /tmp --ro-bind "$PWD" "$PWD" --clearenv --setenv HOME /homeless-shelter "$@"
 }
 
 build_supervisor() {
-    local tests profile=${PROFILE:-$(field buildType)} cargo
+    local tests profile=${PROFILE:-$(field .buildType)} cargo
     cargo vendor --locked --quiet --manifest-path "$checkout/Cargo.toml" --respect-source-config "$work/vendor" >/dev/null
     unpack
     # shellcheck disable=SC2046 # assignments without spaces
-    export CARGO_TARGET_DIR=${TARGET:-$work/target} $(field 'env | to_entries[] | "\(.key)=\(.value)"')
+    export CARGO_TARGET_DIR=${TARGET:-$work/target} $(field '.env | to_entries[] | "\(.key)=\(.value)"')
     # Resolving against the vendored crates shows that they are enough; a warm TARGET knows them by another path.
     cargo="cargo --offline --config 'source.crates-io.replace-with=\"v\"' --config 'source.v.directory=\"$work/vendor\"'"
     offline "CARGO_HOME=$work/empty $cargo metadata --locked --format-version 1 >/dev/null"
     [[ ! ${TARGET-} ]] || cargo="cargo --offline"
     offline "ZIG=/nonexistent $cargo build --locked --profile $profile"
-    tests=$(offline "$cargo test --locked --profile $profile --no-run --message-format json $(field 'cargoTestFlags | join(" ")')" |
+    tests=$(offline "$cargo test --locked --profile $profile --no-run --message-format json $(field '.cargoTestFlags | join(" ")')" |
         jq -r '.executable // empty')
     install "$tests" unit-tests
     as_nix_builder ./unit-tests --quiet
@@ -82,7 +82,7 @@ build_supervisor() {
     # shellcheck disable=SC2016 # the inner shell expands it
     offline 'installShellCompletion() { for file; do test -s "$file"; done; }
         installManPage() { installShellCompletion "$@"; }
-        '"$(field postInstall)"
+        '"$(field .postInstall)"
 }
 
 checkout=$PWD

@@ -3,7 +3,7 @@
 import json
 import shlex
 
-RUN = "sandbox-supervisor run --timeout 300"
+RUN = "sandbox-supervisor run --no-stdin --timeout 300"
 PLOT = "import numpy, pylab; pylab.plot([1]); pylab.savefig('p.png'); print(numpy.ones(42).size)"
 COMPILE = "echo 'int main() { __builtin_puts(\"42\"); }' >a.c && gcc a.c && ./a.out"
 JAVA = "echo 'class A { public static void main(String[] a) { System.out.println(42); } }' >A.java"

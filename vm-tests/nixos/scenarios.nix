@@ -41,9 +41,16 @@ let
     pkgs.xz
   ];
 
+  # As in the guest, the profiles share a runtime named `host`, and a scenario chooses the certificates.
+  manifest = pkgs.runCommand "scenarios-manifest.json" { nativeBuildInputs = [ pkgs.jq ]; } ''
+    jq '.runtimes |= {host: .default, browser}
+      | (.profiles[] | select(.runtime != "browser") | .runtime) = "host"
+      | del(.profiles[].environment.NIX_SSL_CERT_FILE)' ${cfg.manifestFile} >$out
+  '';
+
   runScenarios = pkgs.writeShellScriptBin "run-scenarios" ''
     export SANDBOX_SUPERVISOR_BIN=${lib.getExe (packages.default.override { withTestControls = true; })}
-    export SANDBOX_TEST_MANIFEST=${cfg.manifestFile}
+    export SANDBOX_TEST_MANIFEST=${manifest}
     export SANDBOX_TEST_UNITS=/etc/systemd/system
     exec python3 -B ${source}/vm-tests/run --production "$@"
   '';
@@ -51,19 +58,21 @@ in
 {
   services.sandbox-supervisor = {
     browser.enable = true;
+    gates.enable = false;
+    gateway.enable = true;
+    worker.enable = true;
     profiles = builtins.mapAttrs (_: _: { }) shipped // {
       default.packages = tools ++ shipped.default.packages;
     };
   };
 
   # The copies that the scenarios start are the only daemons.
-  systemd.services = {
-    sandbox-supervisor = {
-      wantedBy = lib.mkForce [ ];
-      wants = lib.mkForce [ ];
-    };
-    sandbox-supervisor-proxy.wantedBy = lib.mkForce [ ];
-  };
+  systemd.services =
+    lib.genAttrs [ "sandbox-gateway" "sandbox-supervisor" "sandbox-supervisor-proxy" "sandbox-worker" ]
+      (_: {
+        wantedBy = lib.mkForce [ ];
+        wants = lib.mkForce [ ];
+      });
 
   # The controls must see a connection succeed where the daemon's own rules are missing.
   networking = {

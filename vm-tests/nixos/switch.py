@@ -2,7 +2,7 @@
 
 import json
 
-RUN = "sandbox-supervisor run --timeout 300"
+RUN = "sandbox-supervisor run --no-stdin --timeout 300"
 GENERATION = f"{RUN} -- sh -c 'echo ${{GENERATION-first}}'"
 
 machine.wait_for_unit("sandbox-supervisor.service")
