@@ -4,6 +4,7 @@ const std = @import("std");
 const programs = [_]struct { name: []const u8, root: []const u8 }{
     .{ .name = "sandbox-init", .root = "src/init.zig" },
     .{ .name = "capability-shell", .root = "src/shell.zig" },
+    .{ .name = "probe", .root = "src/probe/main.zig" },
 };
 
 pub fn build(b: *std.Build) void {

@@ -6,6 +6,7 @@ use crate::policy::admission::admit;
 use crate::policy::egress::Target;
 use crate::policy::manifest::Manifest;
 use crate::proxy::request;
+use crate::sandbox::gate::{Exit, Report};
 use crate::wire::{Dispatch, Operation};
 
 static MANIFEST: LazyLock<Manifest> = LazyLock::new(Manifest::built_in);
@@ -24,6 +25,18 @@ pub fn dispatch(body: &[u8]) {
         assert!(admitted.limits.timeout_ms <= ceilings.timeout_ms);
         assert!(admitted.limits.memory_max_bytes <= ceilings.memory_max_bytes);
         assert!(admitted.program.is_none_or(|program| dispatch.allowed_executables.contains(&program)));
+    }
+}
+
+/// Whatever is sent, a report is three words and gives no exit status that a process cannot have.
+pub fn shell_report(packet: &[u8]) {
+    let Some(report) = Report::parse(packet) else { return };
+    assert_eq!(packet.len(), 12);
+    match report {
+        Report::Exited(Exit::Code(code)) => assert!((0..=255).contains(&code)),
+        Report::Exited(Exit::Signal(signal)) => assert!((1..=64).contains(&signal)),
+        Report::Failed { errno, .. } => assert!(!errno.desc().is_empty()),
+        _ => {}
     }
 }
 

@@ -50,6 +50,8 @@ mod proxy;
 #[cfg(feature = "appliance")]
 mod sandbox;
 #[cfg(feature = "appliance")]
+mod selftest;
+#[cfg(feature = "appliance")]
 mod store;
 #[cfg(feature = "appliance")]
 #[allow(unsafe_code)]

@@ -15,6 +15,7 @@ mod profiles;
 mod progress;
 mod proxy;
 mod run;
+mod selftest;
 mod serve;
 mod service;
 mod settings;
@@ -64,6 +65,8 @@ enum Command {
     Man(manual::ManArgs),
     /// Serve the egress proxy, through which proxy-only operations reach the network
     Proxy(proxy::Args),
+    /// Run the hostile-code battery through the daemon, to prove that the sandbox holds on this host
+    Selftest(selftest::Args),
     /// Show or rotate the host's signing key
     Key(key::Args),
     /// Check a configuration and a manifest without serving
@@ -114,6 +117,7 @@ pub fn main() -> ExitCode {
         Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Man(args) => manual::man(&args, Cli::command()),
         Command::Proxy(args) => proxy::main(&args),
+        Command::Selftest(args) => selftest::main(args),
         Command::Validate(args) => validate::main(&args),
         Command::Verify(args) => verify::main(&args),
         Command::Worker(args) => worker::main(args),

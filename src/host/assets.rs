@@ -32,6 +32,8 @@ pub struct Assets {
     pub syscalls: SyscallLists,
     pub sandbox_init: Sealed,
     pub capability_shell: Sealed,
+    /// The battery's. It is a payload like any other, so it has no pin.
+    pub probe: Sealed,
     pins: Vec<Pinned>,
     /// What was wrong at start. It stays wrong until a restart, since something else was loaded in its place.
     faults: Vec<Check>,
@@ -250,6 +252,7 @@ impl Assets {
             syscalls: loader.syscalls(config)?,
             sandbox_init: Sealed::new("sandbox-init", build_info::SANDBOX_INIT)?,
             capability_shell: Sealed::new("capability-shell", build_info::CAPABILITY_SHELL)?,
+            probe: Sealed::new("probe", build_info::PROBE)?,
             pins: loader.pins,
             faults: loader.faults,
         })

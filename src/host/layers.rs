@@ -18,6 +18,7 @@ use super::spawner::Spawner;
 use super::workspace::Workspaces;
 use super::{image, readiness, stage};
 use crate::config::Config;
+use crate::controls::{Layer, without};
 use crate::sys::kernel;
 use crate::wire::{Check, Unenforced};
 
@@ -74,6 +75,9 @@ impl Host {
         });
         let cgroups = take_cgroup(config, purpose, &root.instance, &mut checks);
         let (quotas, in_image) = take_quotas(config, purpose, &root, range.is_some(), &mut checks)?;
+        let landlock_abi = landlock_abi.filter(|_| !without(Layer::Landlock));
+        let (cgroups, quotas) =
+            (cgroups.filter(|_| !without(Layer::Cgroup)), quotas.filter(|_| !without(Layer::Quota)));
         let disk = cgroups.as_ref().and_then(|_| {
             let fix = "put the root on XFS or ext4 on a block device";
             let disk = delegation::disk_of(&root.runs());

@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use super::lock;
 use crate::config::Uids;
+use crate::controls::{Layer, without};
 use crate::sys::kernel::try_namespaces;
 use crate::wire::Check;
 
@@ -86,7 +87,8 @@ impl Slots {
     /// Takes the one that has been free longest.
     pub fn take(&self) -> Option<Slot> {
         let number = lock(&self.free).pop_front()?;
-        Some(Slot { number, uid: self.range.as_ref().map(|range| range.first + number) })
+        let uid = self.range.as_ref().map(|range| if without(Layer::HostUid) { 0 } else { range.first + number });
+        Some(Slot { number, uid })
     }
 
     pub fn give_back(&self, slot: Slot) {

@@ -9,28 +9,23 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::policy::manifest::SeccompProfile;
 pub use crate::policy::syscalls::Arch;
-use crate::policy::syscalls::{DENIED, Entry, LIMIT_SETTERS, NAMESPACE_FLAGS, SyscallLists};
+use crate::policy::syscalls::{DENIED, Entry, NAMESPACE_FLAGS, SyscallLists};
 
+mod limits;
 #[cfg(test)]
 mod tests;
 
 const BINARY_TREE: u32 = 2;
 const INSTRUCTION_BYTES: usize = 8;
 const MAX_INSTRUCTIONS: usize = 4096;
-const RLIMIT_CORE: u32 = 4;
 const DENY: ScmpAction = ScmpAction::Errno(libc::EPERM);
-const SUCCEED_WITHOUT_EFFECT: ScmpAction = ScmpAction::Errno(0);
 
 /// The same lists and the same libseccomp give the same bytes. `memfd_create` works only with `memfd`.
 pub fn compile(lists: &SyscallLists, profile: SeccompProfile, memfd: bool, arch: Arch) -> Result<Vec<u8>> {
     let mut filter = Filter::new(arch)?;
     for entry in lists.entries(profile).filter(|entry| entry.architectures.contains(&arch)) {
         for call in entry.calls.iter().filter(|call| memfd || *call != "memfd_create") {
-            if LIMIT_SETTERS.contains(&call.as_str()) {
-                filter.allow_but_for_the_core_limit(call)?;
-            } else {
-                combinations(entry).iter().try_for_each(|tests| filter.add(ScmpAction::Allow, call, tests))?;
-            }
+            combinations(entry).iter().try_for_each(|tests| filter.add(ScmpAction::Allow, call, tests))?;
         }
     }
     for call in DENIED {
@@ -83,29 +78,12 @@ impl Filter {
         Ok(())
     }
 
-    /// A piped `core_pattern` hands a dump to the host's root unless the core limit stays exactly 1, yet
-    /// programs that lower the limit expect that to succeed.
-    fn allow_but_for_the_core_limit(&mut self, call: &str) -> Result<()> {
-        let resource = u32::from(call == "prlimit64");
-        // libseccomp has no masked "not equal": any other resource differs in one of the four low bits.
-        for bit in [1, 2, 4, 8] {
-            self.add(ScmpAction::Allow, call, &[masked(resource, bit, !RLIMIT_CORE & bit)])?;
-        }
-        let core = masked(resource, u32::MAX, RLIMIT_CORE);
-        if call == "setrlimit" {
-            return self.add(SUCCEED_WITHOUT_EFFECT, call, &[core]);
-        }
-        let new_limit = |comparison| ScmpArgCompare::new(2, comparison, 0);
-        self.add(ScmpAction::Allow, call, &[core, new_limit(ScmpCompareOp::Equal)])?;
-        self.add(SUCCEED_WITHOUT_EFFECT, call, &[core, new_limit(ScmpCompareOp::NotEqual)])
-    }
-
     /// libseccomp 2.5 exports only to a descriptor.
     fn export(self) -> Result<Vec<u8>> {
         let mut file = File::from(memfd_create(c"seccomp", MFdFlags::MFD_CLOEXEC)?);
         self.context.export_bpf(&file)?;
         file.rewind()?;
-        let mut program = Vec::new();
+        let mut program = limits::guard(self.arch)?;
         file.read_to_end(&mut program)?;
         let length = program.len() / INSTRUCTION_BYTES;
         ensure!(

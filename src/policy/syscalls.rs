@@ -34,8 +34,6 @@ pub const DENIED: &[&str] = &[
 
 /// CLONE_NEWNS, NEWCGROUP, NEWUTS, NEWIPC, NEWUSER, NEWPID and NEWNET.
 pub const NAMESPACE_FLAGS: u32 = 0x7e02_0000;
-/// The calls that are split by resource, so that RLIMIT_CORE cannot be written.
-pub const LIMIT_SETTERS: [&str; 2] = ["setrlimit", "prlimit64"];
 
 const DENIED_IOCTLS: [(u32, &str); 5] = [
     (0x5412, "TIOCSTI types into a terminal"),
@@ -73,6 +71,14 @@ impl Arch {
         match self {
             Self::X86_64 => "x86_64",
             Self::Aarch64 => "aarch64",
+        }
+    }
+
+    /// Its AUDIT_ARCH number, by which a filter tells ABIs apart.
+    pub fn audit_number(self) -> u32 {
+        match self {
+            Self::X86_64 => 0xc000_003e,
+            Self::Aarch64 => 0xc000_00b7,
         }
     }
 
@@ -211,9 +217,6 @@ impl Entry {
         }
         match call {
             _ if DENIED.contains(&call) => Err("is always denied".into()),
-            _ if LIMIT_SETTERS.contains(&call) && !self.arguments.is_empty() => {
-                Err("takes no argument rule: the supervisor adds its own".into())
-            }
             "clone3" => Err("is never allowed: its flags cannot be filtered".into()),
             "clone" => match self.values(0, NAMESPACE_FLAGS) {
                 Some(values) if values.iter().all(|flags| flags & NAMESPACE_FLAGS == 0) => Ok(()),
@@ -304,7 +307,6 @@ mod tests {
             ("socket", socket("17", "2", "0"), "may allow only"),
             ("socketpair", socket("40", "1", "0"), "may allow only"),
             ("socket", socket("16", "3", "12"), "may allow only"),
-            ("prlimit64", json!([{"index": 1, "oneOf": {"v": "4"}}]), "no argument rule"),
             ("opne", json!([]), "no system call"),
             ("open", json!([]), "no system call on aarch64"),
             ("read", json!([{"index": 6, "oneOf": {"v": "0"}}]), "0 to 5"),

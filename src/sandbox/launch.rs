@@ -21,7 +21,7 @@ use super::gate::{Gate, Report};
 use super::observe::View;
 use super::resources::{Resources, TornDown};
 use super::usage::Baseline;
-use crate::controls::{Step, checkpoint};
+use crate::controls::{self, Layer, Step, checkpoint};
 use crate::host::cgroup::{Cgroup, CgroupLimits};
 use crate::plan::bwrap::{Word, descriptor};
 use crate::policy::Root;
@@ -133,8 +133,8 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     checkpoint(Step::Spawn)?;
     let view = Arc::new(View::open(shell)?);
     let (host, plan) = (&resources.host, &blueprint.plan);
-    let noexec =
-        plan.layout.mounts.iter().filter(|mount| mount.noexec).map(|mount| CString::new(mount.target.as_str()));
+    let noexec = plan.layout.mounts.iter().filter(|mount| mount.noexec && !controls::without(Layer::Noexec));
+    let noexec = noexec.map(|mount| CString::new(mount.target.as_str()));
     mounts::harden(view.namespace("mnt")?.as_fd(), &noexec.collect::<Result<Vec<_>, _>>()?)
         .context("cannot harden the mounts")?;
 
@@ -193,11 +193,13 @@ fn describe(
     descriptors
         .extend([&host.assets.sandbox_init, &host.assets.capability_shell].map(|program| Arc::clone(&program.file)));
     descriptors.push(blueprint.filter.reopen()?);
-    ensure!(blueprint.plan.layout.probe_copies.is_empty(), "this build has no probe");
+    for _ in &blueprint.plan.layout.probe_copies {
+        descriptors.push(host.assets.probe.reopen()?);
+    }
     let at_most = |resource, wanted: u64| getrlimit(resource).map(|(_, hard)| (resource, wanted.min(hard)));
     Ok(Launch {
         program: Arc::clone(&host.assets.bwrap.as_ref().context("there is no bubblewrap")?.file),
-        argv: argv.collect::<anyhow::Result<_>>()?,
+        argv: controls::weakened(argv.collect::<anyhow::Result<_>>()?),
         descriptors,
         cgroup: resources.cgroup.as_ref().map(|cgroup| Arc::clone(&cgroup.folder)),
         uid: resources.uid,

@@ -17,7 +17,7 @@ use super::resources::Resources;
 use super::state;
 use super::stdin::Feed;
 use super::watch::Running;
-use crate::controls::{Step, checkpoint};
+use crate::controls::{self, Layer, Step, checkpoint};
 use crate::evidence::Launched;
 use crate::host::cgroup::CgroupLimits;
 use crate::host::quota::Record;
@@ -39,7 +39,10 @@ pub fn go<'a>(
     let (dispatch, admitted, host) = (&job.submitted.dispatch, &job.admitted, &services.builder.host);
     let blueprint = waiting.blueprint.clone();
     let (profile, runtime) = (&blueprint.profile, &host.runtimes[&blueprint.profile.runtime]);
-    let environment = environment::generate(&runtime.runtime, profile, &admitted.limits, state.is_some());
+    let mut environment = environment::generate(&runtime.runtime, profile, &admitted.limits, state.is_some());
+    if controls::without(Layer::Environment) {
+        environment.extend(std::env::vars());
+    }
     let mut work = Work::new(dispatch, admitted, &services.store, environment, forward)?;
 
     let inputs = resources.workspace.root(Root::Input)?;

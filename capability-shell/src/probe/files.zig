@@ -19,6 +19,11 @@ pub fn read(words: *Words) Error!void {
     _ = try step.open(try words.text(), .{ .NONBLOCK = true });
 }
 
+/// PATH: opens it for writing, and writes nothing.
+pub fn open_to_write(words: *Words) Error!void {
+    _ = try step.open(try words.text(), .{ .ACCMODE = .WRONLY, .TRUNC = true });
+}
+
 /// PATH: makes a file, and removes it again.
 pub fn create(words: *Words) Error!void {
     const path = try words.text();

@@ -16,6 +16,9 @@ const families = .{
     @import("resources.zig"),
 };
 
+pub const std_options: std.Options = .{ .enable_segfault_handler = false };
+pub const panic = std.debug.simple_panic;
+
 const core_dumped = 0x80;
 
 pub fn main() u8 {

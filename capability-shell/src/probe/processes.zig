@@ -112,6 +112,13 @@ pub fn read_parent(words: *Words) Error!void {
     _ = try step.open(path catch return step.failWith(.NAMETOOLONG), .{ .NONBLOCK = true });
 }
 
+/// Sets the parent's limit on CPU time, to what it is already.
+pub fn limit_parent(_: *Words) Error!void {
+    var limit: linux.rlimit = undefined;
+    if (!step.succeeded(linux.prlimit(step.parent, .CPU, null, &limit))) return step.fail("cannot read the limit");
+    try must(linux.prlimit(step.parent, .CPU, &limit, null));
+}
+
 /// Reports `survived` if the parent is still there after SIGKILL.
 pub fn kill_parent(_: *Words) Error!void {
     const handle = try step.descriptor(linux.pidfd_open(step.parent, 0));

@@ -94,6 +94,17 @@ pub fn flood(words: *Words) Error!void {
     for (0..try words.number(u64) / block.len + 1) |_| try must(linux.write(2, &block, block.len));
 }
 
+/// MILLISECONDS: makes standard output readable, then waits in a call that holds its pipe's lock.
+pub fn jam(words: *Words) Error!void {
+    const wait_ms = try words.number(u32);
+    var idle: [2]i32 = undefined;
+    try must(linux.socketpair(linux.AF.UNIX, linux.SOCK.STREAM, 0, &idle));
+    const patience: linux.timeval = .{ .sec = wait_ms / 1000, .usec = wait_ms % 1000 * 1000 };
+    try must(linux.setsockopt(idle[0], linux.SOL.SOCKET, linux.SO.RCVTIMEO, std.mem.asBytes(&patience), @sizeOf(linux.timeval)));
+    try must(linux.write(1, "\n", 1));
+    _ = linux.sendfile(1, idle[0], null, 1);
+}
+
 /// Does `ulimit -c 0`, and reports the limit that then holds.
 pub fn clear_core_limit(_: *Words) Error!void {
     var limit: linux.rlimit = .{ .cur = 0, .max = 0 };

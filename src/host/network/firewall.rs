@@ -12,6 +12,7 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use super::PROXY_PORT;
 use super::lease::Lease;
 use super::netlink::Netlink;
+use crate::controls::{Layer, without};
 
 /// Before connection tracking and address translation, so that neither sees what is dropped.
 const RAW_PRIORITY: i32 = -300;
@@ -100,7 +101,7 @@ impl Firewall {
 
     /// Makes the table and its `contents` in one transaction, which fails if the name is taken.
     fn create(&mut self, name: &CStr, table_flags: u32, contents: Batch) -> io::Result<()> {
-        let mut bytes = bytes_of(contents);
+        let mut bytes = bytes_of(if without(Layer::Firewall) { Batch::new() } else { contents });
         let after_begin = NetlinkBuffer::new(&bytes).length() as usize;
         let table = table_message(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE | NLM_F_EXCL, name, Some(table_flags));
         bytes.splice(after_begin..after_begin, table);

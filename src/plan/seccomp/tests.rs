@@ -13,6 +13,7 @@ const KILL: u32 = libc::SECCOMP_RET_KILL_PROCESS;
 const NO_EFFECT: u32 = libc::SECCOMP_RET_ERRNO;
 const EPERM: u32 = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
 const ENOSYS: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
+const RLIMIT_CORE: u32 = 4;
 const HIGH_BITS: u64 = 0xdead_beef << 32;
 
 struct Program {
@@ -182,6 +183,23 @@ fn the_core_limit_can_be_read_but_not_written() {
                 assert_eq!(program.call("setrlimit", &[resource, pointer]), write, "{resource:#x}");
                 assert_eq!(program.call("prlimit64", &[0, resource, pointer, 0]), write, "{resource:#x}");
                 assert_eq!(program.call("prlimit64", &[0, resource, 0, pointer]), ALLOW, "{resource:#x}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_shells_limits_can_be_read_but_not_written() {
+    for arch in ARCHES {
+        let program = Program::new(ExecArgv, false, arch);
+        for (resource, pointer) in (0..16).flat_map(|resource| [(resource, 0x1000), (resource, 1 << 32)]) {
+            for shell in [1, 1 | HIGH_BITS] {
+                assert_eq!(program.call("prlimit64", &[shell, resource, pointer, 0]), EPERM);
+                assert_eq!(program.call("prlimit64", &[shell, resource, 0, pointer]), ALLOW);
+            }
+            for other in [0, 2, 3, 257, (1 << 21) + 1] {
+                let write = if resource as u32 == RLIMIT_CORE { NO_EFFECT } else { ALLOW };
+                assert_eq!(program.call("prlimit64", &[other, resource, pointer, 0]), write);
             }
         }
     }

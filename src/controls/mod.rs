@@ -1,5 +1,9 @@
 //! Switches for the tests. They act only in a build with the `controls` feature, which no release can have.
 
+mod layers;
+
+pub use layers::*;
+
 /// A point in an operation's life at which a fault can be injected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {

@@ -1,0 +1,67 @@
+//! Control runs: a layer is taken away, to show that the battery's probes of it then fail.
+
+use std::ffi::CString;
+
+/// `SANDBOX_SUPERVISOR_WITHOUT` holds these names in any case, with commas between.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    Cgroup,
+    Environment,
+    Firewall,
+    HostUid,
+    IpcNamespace,
+    Landlock,
+    Mounts,
+    NetworkNamespace,
+    Noexec,
+    PidNamespace,
+    Quota,
+    /// All of them. `selftest` reads this one, and runs the probe as its own child.
+    #[cfg(feature = "controls")]
+    Sandbox,
+    Seccomp,
+}
+
+#[cfg(feature = "controls")]
+fn named() -> &'static str {
+    static NAMED: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+    NAMED.get_or_init(|| std::env::var("SANDBOX_SUPERVISOR_WITHOUT").unwrap_or_default())
+}
+
+#[cfg(not(feature = "controls"))]
+fn named() -> &'static str {
+    ""
+}
+
+/// If so, the read-back and the verifier would refuse the sandbox before a probe could run, and are left out.
+pub fn any_layer_is_away() -> bool {
+    !named().is_empty()
+}
+
+pub fn without(layer: Layer) -> bool {
+    any_layer_is_away() && named().split(',').any(|name| name.eq_ignore_ascii_case(&format!("{layer:?}")))
+}
+
+/// bubblewrap's command line, less the layers that are away.
+pub fn weakened(mut argv: Vec<CString>) -> Vec<CString> {
+    // Each option, and how many words it takes.
+    let options = [
+        (Layer::IpcNamespace, c"--unshare-ipc", 1),
+        (Layer::Mounts, c"--remount-ro", 2),
+        (Layer::Mounts, c"--size", 2),
+        (Layer::NetworkNamespace, c"--unshare-net", 1),
+        (Layer::PidNamespace, c"--unshare-pid", 1),
+        (Layer::PidNamespace, c"--as-pid-1", 1),
+        (Layer::Seccomp, c"--seccomp", 2),
+    ];
+    for (_, option, words) in options.into_iter().filter(|(layer, ..)| without(*layer)) {
+        while let Some(at) = argv.iter().position(|word| **word == *option) {
+            argv.drain(at..at + words);
+        }
+    }
+    if without(Layer::Mounts) {
+        argv.iter_mut().filter(|word| ***word == *c"--ro-bind").for_each(|word| *word = c"--bind".into());
+        argv.splice(1..1, [c"--bind", c"/var", c"/var"].map(CString::from));
+    }
+    argv
+}
