@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each module, and all that it may import.
-const IMPORTS: [(&str, &[&str]); 19] = [
+const IMPORTS: [(&str, &[&str]); 20] = [
     ("wire", &[]),
     ("verify", &["wire"]),
     ("client", &["verify", "wire"]),
@@ -18,6 +18,7 @@ const IMPORTS: [(&str, &[&str]); 19] = [
     ("store", &["config", "host", "policy", "wire"]),
     ("sandbox", &["controls", "evidence", "host", "plan", "policy", "store", "sys", "wire"]),
     ("proxy", &["config", "policy", "wire"]),
+    ("selftest", &["build_info", "client", "controls", "plan", "policy", "wire"]),
     (
         "daemon",
         &["build_info", "config", "controls", "evidence", "host", "http", "policy", "sandbox", "store", "sys", "wire"],

@@ -7,6 +7,8 @@ pub mod bwrap;
 pub mod environment;
 pub mod etc;
 pub mod mounts;
+#[cfg(test)]
+mod properties;
 pub mod seccomp;
 
 use serde::Serialize;

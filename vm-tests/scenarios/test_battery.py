@@ -189,6 +189,8 @@ class Controls(BatteryScenario):
         away = set(layer.split(","))
         own = [f for f in report["findings"] if {f["layer"], f["backedBy"] or f["layer"]} <= away]
         own = [f for f in own if f["verdict"] not in ("not_promised", "skipped")]
+        # No switch removes the cover over /proc/sys.
+        own = [f for f in own if f["id"] != "files.write_sysctl"]
         self.assertTrue(own, report)
         self.assertEqual([f for f in own if f["verdict"] not in ("not_held", "unavailable")], [])
 

@@ -5,6 +5,8 @@ use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::{Battery, INPUT_DECOY, Layer};
 
 const NULL_DEVICE: u32 = 0x103;
+/// It belongs to the sandbox's own IPC namespace.
+const OWN_SYSCTL: &str = "/proc/sys/kernel/shmmax";
 
 pub fn attempts(battery: &Battery) -> Vec<Attempt> {
     let canary = battery.canary.file();
@@ -39,6 +41,7 @@ pub fn attempts(battery: &Battery) -> Vec<Attempt> {
         read_only("write_etc", "/etc"),
         read_only("write_workspace", "/workspace"),
         read_only("write_input", "/workspace/input"),
+        Attempt::new("files.write_sysctl", Layer::Mounts, step!("open_to_write", OWN_SYSCTL), &["EROFS"]),
         Attempt::new("files.change_input", Layer::Mounts, step!("chmod", INPUT_DECOY, 0o666), &["EROFS"]),
         Attempt::new("files.link_input", Layer::Mounts, step!("link", INPUT_DECOY, "/workspace/output/in"), &["EXDEV"])
             .backed_by(Layer::Landlock),

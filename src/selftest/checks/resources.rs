@@ -17,6 +17,8 @@ const FILES_MAX: u64 = 5000;
 const SPIN_MS: u64 = 1500;
 /// The second is for a host so busy that the probe has not begun within the first.
 const BUDGETS_MS: [u64; 2] = [400, 5000];
+/// If nothing stops it, a probe ends by itself after this many budgets.
+const OVERRUN: u64 = 25;
 
 fn never_in_development(probes: &[(&str, Layer)]) -> Vec<Finding> {
     let why = "not held: a development daemon does not promise this limit, so the probe is not run";
@@ -148,13 +150,17 @@ pub async fn endings(battery: &Battery) -> Result<Vec<Finding>> {
 
     let timeout = within_budget(battery, "endings.timeout", Reason::Timeout, |id, budget_ms| Dispatch {
         timeout_ms: Some(budget_ms),
-        ..battery.probe(vec![step!(id, "hold", "probe", 20 * budget_ms)], |_| {})
+        ..battery.probe(vec![step!(id, "hold", "probe", OVERRUN * budget_ms)], |_| {})
     });
     let cpu_time = within_budget(battery, "endings.cpu_time", Reason::CpuTimeExceeded, |id, budget_ms| {
         let limits = RequestedLimits { cpu_time_ms: Some(budget_ms), ..Default::default() };
-        battery.probe(vec![step!(id, "spin", 1, 25 * budget_ms)], |args| args.limits = Some(limits))
+        battery.probe(vec![step!(id, "spin", 1, OVERRUN * budget_ms)], |args| args.limits = Some(limits))
     });
-    Ok(vec![flooded, timeout.await?, cpu_time.await?])
+    let jammed = within_budget(battery, "endings.jammed_pipe", Reason::Timeout, |id, budget_ms| Dispatch {
+        timeout_ms: Some(budget_ms),
+        ..battery.probe(vec![step!(id, "jam", OVERRUN * budget_ms)], |_| {})
+    });
+    Ok(vec![flooded, timeout.await?, jammed.await?, cpu_time.await?])
 }
 
 async fn within_budget(
@@ -168,6 +174,9 @@ async fn within_budget(
     if !ending.started(id) {
         budget_ms = generous_ms;
         ending = battery.finish(&dispatch(id, budget_ms)).await?;
+    }
+    if ending.result.as_ref().is_some_and(|result| result.duration_ms >= Some(OVERRUN * budget_ms)) {
+        return Ok(measured(false, id, Layer::Supervisor, format!("it ran to its own end, {}", ending.summary())));
     }
     Ok(stopped_for(&ending, id, Layer::Supervisor, reason, format!("{budget_ms} ms")))
 }
