@@ -58,6 +58,7 @@ impl Ending {
         }
         let unhindered = || match self.outcome(id) {
             None | Some("ok") => (false, "got through".to_owned()),
+            Some(measure) if measure.starts_with(char::is_numeric) => (false, format!("got through: {measure}")),
             Some(outcome) => (false, format!("{outcome}, with no supervisor")),
         };
         let (held, evidence) = self.result.as_ref().map_or_else(unhindered, judge);

@@ -158,6 +158,7 @@ class Controls(BatteryScenario):
         self.host.run("ip", "route", "replace", "default", "dev", "lo", "src", ORIGIN_ADDRESS)
         self.dumps = self.pipe_core_dumps()
 
+    @slow
     def test_with_no_sandbox_every_probe_gets_through(self):
         roots = [f"/workspace/{root}" for root in ("input", "output", "logs", "tmp", "state")]
         for top in Path("/workspace"), Path("/selftest"):
