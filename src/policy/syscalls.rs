@@ -160,6 +160,7 @@ pub fn file_name(profile: SeccompProfile) -> &'static str {
 }
 
 impl SyscallLists {
+    #[cfg(test)]
     pub fn built_in() -> Self {
         let [base, exec_argv, browser_action] =
             BUILT_IN.map(|(_, text)| SyscallList::parse(text.as_bytes()).expect("the built-in lists are valid"));
