@@ -15,7 +15,7 @@ const IMPORTS: [(&str, &[&str]); 20] = [
     ("plan", &["policy", "wire"]),
     ("evidence", &["policy", "wire"]),
     ("host", &["build_info", "config", "controls", "plan", "policy", "proxy", "sys", "wire"]),
-    ("store", &["config", "host", "policy", "wire"]),
+    ("store", &["config", "host", "policy", "sys", "wire"]),
     ("sandbox", &["controls", "evidence", "host", "plan", "policy", "store", "sys", "wire"]),
     ("proxy", &["config", "policy", "wire"]),
     ("selftest", &["build_info", "client", "controls", "plan", "policy", "wire"]),

@@ -1,6 +1,7 @@
 //! The routes for a run's artifacts and state. A transfer holds a few buffers, and a thread only while the disk works.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Mutex, Semaphore, mpsc};
 use tokio::time::timeout;
 
 use crate::http::{Params, declared_length};
@@ -29,19 +30,34 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(10);
 /// A state can take seconds to hash or remove, so few threads may do that at once.
 const STATE_THREADS: usize = 4;
-const ARTIFACT_THREADS: usize = 16;
+const STATE_QUEUES: u64 = 256;
+const THREADS: usize = 16;
 
 /// The artifacts or the states of a store.
 #[derive(Clone)]
 struct Files {
     store: Arc<Store>,
     is_state: bool,
+    turns: Arc<Turns>,
+}
+
+struct Turns {
     threads: Arc<Semaphore>,
+    state_threads: Arc<Semaphore>,
+    /// Requests for one state wait here, and not on a thread that another state could use.
+    state_queues: Vec<Arc<Mutex<()>>>,
+    hasher: RandomState,
 }
 
 pub fn routes(store: Arc<Store>) -> Router {
-    let files = |is_state, threads| Files { store: store.clone(), is_state, threads: Semaphore::new(threads).into() };
-    let (artifacts, state) = (files(false, ARTIFACT_THREADS), files(true, STATE_THREADS));
+    let turns = Arc::new(Turns {
+        threads: Semaphore::new(THREADS).into(),
+        state_threads: Semaphore::new(STATE_THREADS).into(),
+        state_queues: (0..STATE_QUEUES).map(|_| Arc::default()).collect(),
+        hasher: RandomState::new(),
+    });
+    let artifacts = Files { store, is_state: false, turns };
+    let state = Files { is_state: true, ..artifacts.clone() };
     let one_file = || get(download).put(upload).delete(remove);
     Router::new()
         .route(RUN, delete(remove_run).with_state(artifacts.clone()))
@@ -53,13 +69,37 @@ pub fn routes(store: Arc<Store>) -> Router {
 }
 
 impl Files {
+    /// Keeps `turn` until the work is done, even if the caller has gone.
+    async fn holding<T: Send + 'static>(
+        &self,
+        turn: impl Send + 'static,
+        work: impl FnOnce(&Store) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let store = self.store.clone();
+        let done = tokio::task::spawn_blocking(move || (work(&store), turn).0).await;
+        Ok(done.map_err(|panic| StoreError::Io(panic.into()))??)
+    }
+
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let (store, thread) = (self.store.clone(), self.threads.clone().acquire_owned().await);
-        let done = tokio::task::spawn_blocking(move || (work(&store), thread).0).await;
-        Ok(done.map_err(|panic| StoreError::Io(panic.into()))??)
+        self.holding(self.turns.threads.clone().acquire_owned().await, work).await
+    }
+
+    /// For work on a run's artifacts or state, whichever these are.
+    async fn on_run<T: Send + 'static>(
+        &self,
+        run: RunKey,
+        work: impl FnOnce(&Store, &RunKey) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let queue = self.turns.state_queues[(self.turns.hasher.hash_one(&run) % STATE_QUEUES) as usize].clone();
+        let work = move |store: &Store| work(store, &run);
+        if !self.is_state {
+            return self.blocking(work).await;
+        }
+        let turn = (queue.lock_owned().await, self.turns.state_threads.clone().acquire_owned().await);
+        self.holding(turn, work).await
     }
 
     /// Sends what `next` yields until it yields nothing. A reader that stalls loses the rest, and frees what it held.
@@ -89,7 +129,7 @@ impl Files {
 async fn download(State(files): State<Files>, params: Params) -> Result<Response, ApiError> {
     let (run, path) = (params.run()?, params.get("path")?);
     let open = if files.is_state { Store::open_state_file } else { Store::open_artifact };
-    let (file, artifact): (File, Artifact) = files.blocking(move |store| open(store, &run, &path)).await?;
+    let (file, artifact): (File, Artifact) = files.on_run(run, move |store, run| open(store, run, &path)).await?;
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, artifact.bytes.to_string()),
@@ -142,12 +182,14 @@ async fn check_upload(
     if !is_state && path.is_reserved() {
         return Err(ApiError::invalid("path", "must lie outside `.logs`, which only the supervisor writes"));
     }
-    let target = files.blocking(move |store| {
-        let room = if is_state { store.state_room(&run) } else { store.room(&run, &path) }?;
-        Ok(Target { run, path, executable, room })
-    });
-    let target = target.await?;
-    check_room(files, target.room, len.unwrap_or(0)).map(|()| target)
+    let (target, len) = (Target { run: run.clone(), path, executable, room: 0 }, len.unwrap_or(0));
+    let measure = move |store: &Store, run: &RunKey| {
+        let room = if is_state { store.state_room(run) } else { store.room(run, &target.path) }?;
+        store.check_disk(if len <= room { len } else { 0 })?;
+        Ok(Target { room, ..target })
+    };
+    let target = files.on_run(run, measure).await?;
+    check_room(files, target.room, len).map(|()| target)
 }
 
 fn check_room(files: &Files, room: u64, bytes: u64) -> Result<(), ApiError> {
@@ -167,10 +209,14 @@ async fn store_upload(files: &Files, target: Target, body: &mut BodyDataStream) 
             break;
         }
         check_room(files, room, staged.len() + pieces.len() as u64)?;
-        staged = files.blocking(move |_| Ok(staged.write_all(&pieces).map(|()| staged)?)).await?;
+        let append = move |store: &Store| {
+            store.check_disk(pieces.len() as u64)?;
+            Ok(staged.write_all(&pieces).map(|()| staged)?)
+        };
+        staged = files.blocking(append).await?;
     }
     if files.is_state {
-        return files.blocking(move |store| store.put_state_file(&run, &path, staged, executable)).await;
+        return files.on_run(run, move |store, run| store.put_state_file(run, &path, staged, executable)).await;
     }
     let commit = move |store: &Store| {
         let mut batch = store.batch(&run);
@@ -197,7 +243,7 @@ async fn receive(body: &mut BodyDataStream) -> Result<Vec<u8>, ApiError> {
 async fn remove(State(files): State<Files>, params: Params) -> Result<Json<Value>, ApiError> {
     let (run, path) = (params.run()?, params.get("path")?);
     let remove = if files.is_state { Store::remove_state_entry } else { Store::remove_artifact };
-    files.blocking(move |store| remove(store, &run, &path)).await.map(|()| Json(json!({})))
+    files.on_run(run, move |store, run| remove(store, run, &path)).await.map(|()| Json(json!({})))
 }
 
 async fn remove_run(State(files): State<Files>, params: Params) -> Result<Json<Value>, ApiError> {
@@ -221,7 +267,7 @@ async fn list_artifacts(State(files): State<Files>, params: Params) -> Result<Re
 
 async fn list_state(State(files): State<Files>, params: Params) -> Result<Response, ApiError> {
     let run = params.run()?;
-    let (found, skipped) = files.blocking(move |store| store.list_state(&run)).await?;
+    let (found, skipped) = files.on_run(run, Store::list_state).await?;
     let end = if skipped.is_empty() { "]}".into() } else { format!(r#"],"skipped":{}}}"#, json!(skipped)) };
     let mut found = found.into_iter();
     Ok(list(files, end, move |_| Ok(found.by_ref().take(500).collect())))

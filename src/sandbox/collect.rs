@@ -6,8 +6,9 @@ use super::verdicts;
 use crate::controls::{Step, checkpoint};
 use crate::evidence::Outcome;
 use crate::policy::Root;
+use crate::policy::admission::Verdict;
 use crate::store::{Batch, Collect, Staged, Store};
-use crate::wire::{LOGS_FOLDER, Reason, Skipped};
+use crate::wire::{LOGS_FOLDER, Operation, Reason, Skipped};
 
 pub struct Collected<'a> {
     /// Kept after any status.
@@ -54,31 +55,47 @@ impl<'a> Collected<'a> {
                 collected
                     .skipped
                     .splice(..0, collected.outputs.collect(resources.workspace.root(Root::Output)?, what)?);
-                Ok(())
+                match (&dispatch.operation, collected.skipped.first()) {
+                    (Operation::ArtifactWrite(_), Some(Skipped { reason, .. })) => {
+                        Err(Verdict::new(Reason::HandlerFailed, format!("the file was not stored: {reason}")).into())
+                    }
+                    _ => Ok(()),
+                }
             });
         }
         collected
     }
 
-    /// Returns what was skipped.
-    pub fn commit(self, store: &'a Store, job: &Job, outcome: &mut Outcome) -> Vec<Skipped> {
+    /// Returns what was skipped. The streams go first, so that nothing else can cost them their place, and the logs
+    /// last, so that they cost nothing else its place.
+    pub fn commit(mut self, store: &'a Store, job: &Job, outcome: &mut Outcome) -> Vec<Skipped> {
         let dispatch = &job.submitted.dispatch;
-        attempt(outcome, |outcome| {
-            checkpoint(Step::Commit)?;
-            outcome.artifacts = self.logs.commit()?;
-            Ok(())
-        });
-        let mut files = if outcome.verdict.is_none() { self.outputs } else { store.batch(&dispatch.run_key()) };
+        let mut streams = store.batch(&dispatch.run_key());
         let paths = dispatch.operation.exec().map(|args| [&args.stdout_to, &args.stderr_to]);
         for (path, stream) in paths.into_iter().flatten().zip(self.streams) {
-            if let Some((path, stream)) = path.clone().zip(stream) {
-                files.add(path, stream, false);
+            let Some((path, stream)) = path.clone().zip(stream) else { continue };
+            if self.outputs.withdraw(&path) {
+                self.skipped
+                    .push(Skipped { path: path.to_string(), reason: "a redirected stream has that path".into() });
             }
+            streams.add(path, stream, false);
         }
         attempt(outcome, |outcome| {
-            outcome.artifacts.extend(files.commit()?);
+            checkpoint(Step::Commit)?;
+            outcome.artifacts = streams.commit()?;
+            if outcome.verdict.is_none() {
+                outcome.artifacts.extend(self.outputs.commit()?);
+            }
             Ok(())
         });
+        match self.logs.commit() {
+            Ok(logs) => outcome.artifacts.extend(logs),
+            Err(error) => {
+                tracing::warn!(%error, "an operation's logs were not stored");
+                self.skipped
+                    .push(Skipped { path: format!("{LOGS_FOLDER}/{}", dispatch.id), reason: error.to_string() });
+            }
+        }
         outcome.artifacts.sort_by(|one, other| one.path.cmp(&other.path));
         self.skipped
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rusqlite::Connection;
 
-use super::blobs::{Pending, Staged};
+use super::blobs::{BlobId, Pending, Staged};
 use super::index::{self, Holding, Queries, Write, integer};
 use super::{PATHS_MAX_BYTES, Store, StoreError, new_folders, now_ms};
 use crate::wire::{Artifact, ArtifactPath, Digest, RunKey};
@@ -19,7 +19,7 @@ struct Added {
 /// Dropping a batch discards it.
 pub struct Batch<'a> {
     pub(super) store: &'a Store,
-    run: RunKey,
+    pub(super) run: RunKey,
     files: BTreeMap<ArtifactPath, Added>,
     bytes: u64,
     path_bytes: usize,
@@ -46,10 +46,21 @@ impl<'a> Batch<'a> {
             None => self.path_bytes += path_bytes,
         }
         self.bytes += bytes;
-        if self.path_bytes > PATHS_MAX_BYTES {
-            return Err(StoreError::Full("the outputs' paths add up to more than 16 MiB; narrow `outputs`".into()));
+        Ok(())
+    }
+
+    /// Refuses one more file that could not be committed beside `held`, before it is copied.
+    pub(super) fn check_room(&self, held: Holding, path: &ArtifactPath, bytes: u64) -> Result<(), StoreError> {
+        if self.path_bytes + path.as_str().len() > PATHS_MAX_BYTES {
+            return Err(StoreError::Full("the files' paths add up to more than 16 MiB; narrow `outputs`".into()));
         }
-        self.store.check_limits(self.files.len() as u64, self.bytes)
+        self.store.check_limits(held.files + self.files.len() as u64 + 1, held.bytes + self.bytes + bytes)
+    }
+
+    /// Takes out the files at or under a path, and says whether there were any.
+    pub fn withdraw(&mut self, path: &ArtifactPath) -> bool {
+        let withdrawn = self.files.extract_if(.., |added, _| added.is_within(path.as_str()));
+        withdrawn.map(|(_, file)| self.bytes -= file.bytes).count() > 0
     }
 
     /// Stores all the files, replacing those of the same paths, and returns them sorted by path once they are on disk.
@@ -60,6 +71,7 @@ impl<'a> Batch<'a> {
         if self.files.is_empty() {
             return Ok(Vec::new());
         }
+        self.store.check_disk(0)?;
         self.store.blobs.persist(&self.files.values().map(|file| file.blob.id).collect::<Vec<_>>())?;
         let replaced = self.store.index.write(Write::Addition, |index| self.record(index))?;
         let stored = self.files.into_iter().map(|(path, Added { mut blob, bytes, hash, executable })| {
@@ -67,14 +79,12 @@ impl<'a> Batch<'a> {
             Artifact { path, bytes, hash, executable }
         });
         let stored = stored.collect();
-        if replaced {
-            self.store.purge();
-        }
+        self.store.purge_garbage(&replaced);
         Ok(stored)
     }
 
-    /// Enters the files in the index, and says whether any took another's place.
-    fn record(&self, index: &Connection) -> Result<bool, StoreError> {
+    /// Enters the files in the index, and returns the blobs that they replace.
+    fn record(&self, index: &Connection) -> Result<Vec<BlobId>, StoreError> {
         let mut held = match index::holding(index, &self.run)? {
             Some(held) => held,
             None => {
@@ -82,10 +92,10 @@ impl<'a> Batch<'a> {
                 Holding { id: index.last_insert_rowid(), ..Holding::default() }
             }
         };
-        let (mut previous, mut replaced) = ("", false);
+        let (mut previous, mut replaced) = ("", Vec::new());
         for (path, file) in &self.files {
             check_clash(index, held.id, previous, path.as_str())?;
-            replaced |= discard(index, &mut held, path)?;
+            replaced.extend(discard(index, &mut held, path)?);
             let (bytes, hash) = (file.bytes.cast_signed(), file.hash.as_str());
             let row = (held.id, path.as_str(), file.blob.id, bytes, hash, file.executable);
             index.run("INSERT INTO artifacts VALUES (?, ?, ?, ?, ?, ?)", row)?;
@@ -112,12 +122,12 @@ fn check_clash(index: &Connection, run: i64, previous: &str, path: &str) -> Resu
     }
 }
 
-/// Turns an artifact into garbage, and says whether there was one.
-pub(super) fn discard(index: &Connection, held: &mut Holding, path: &ArtifactPath) -> rusqlite::Result<bool> {
-    let Some(old) = index::find(index, held.id, path.as_str())? else { return Ok(false) };
+/// Turns an artifact into garbage, if there is one.
+pub(super) fn discard(index: &Connection, held: &mut Holding, path: &ArtifactPath) -> rusqlite::Result<Option<BlobId>> {
+    let Some(old) = index::find(index, held.id, path.as_str())? else { return Ok(None) };
     index.run("DELETE FROM artifacts WHERE blob = ?", [old.blob])?;
     index.run("INSERT INTO garbage VALUES (?)", [old.blob])?;
     held.files -= 1;
     held.bytes -= old.artifact.bytes;
-    Ok(true)
+    Ok(Some(old.blob))
 }

@@ -13,15 +13,14 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, fchmod};
-use nix::unistd::{UnlinkatFlags, fsync, linkat, syncfs, unlinkat};
+use nix::unistd::{UnlinkatFlags, fsync, linkat, unlinkat};
 
 use super::private_folder;
+use crate::sys::kernel::start_writeback;
 use crate::wire::{Digest, Hasher};
 
 pub type BlobId = i64;
 
-/// Up to this many files are synced one by one, which leaves the rest of the disk alone.
-const SYNC_EACH_MAX: usize = 32;
 /// From this size on a file is copied by the kernel, which shares its blocks where the filesystem can.
 const REFLINK_MIN_BYTES: u64 = 1 << 20;
 
@@ -65,16 +64,20 @@ impl Blobs {
         unlink(&self.kept, id)
     }
 
-    /// Gives each blob its lasting name, and waits until names and contents are on disk.
-    pub fn persist(&self, ids: &[BlobId]) -> nix::Result<()> {
-        for name in ids.iter().map(BlobId::to_string) {
+    pub fn folder(&self) -> BorrowedFd<'_> {
+        self.kept.as_fd()
+    }
+
+    /// Gives each blob its lasting name, and waits until names and contents are on disk. All the writing starts before
+    /// any is waited for, so the files share a journal commit. A `syncfs` would wait for throttled operations too.
+    pub fn persist(&self, ids: &[BlobId]) -> io::Result<()> {
+        for &id in ids {
+            let name = id.to_string();
             linkat(&self.staging, &*name, &self.kept, &*name, AtFlags::empty())?;
+            start_writeback(self.read(id)?.as_fd())?;
         }
-        if ids.len() > SYNC_EACH_MAX {
-            return syncfs(&self.kept);
-        }
-        ids.iter().try_for_each(|&id| fsync(self.read(id)?))?;
-        fsync(&self.kept)
+        ids.iter().rev().try_for_each(|&id| fsync(self.read(id)?))?;
+        Ok(fsync(&self.kept)?)
     }
 }
 

@@ -5,7 +5,8 @@ use std::io;
 use std::ops::Bound;
 use std::os::fd::BorrowedFd;
 
-use super::{Batch, StoreError, index, new_folders};
+use super::index::{self, Holding};
+use super::{Batch, StoreError, new_folders};
 use crate::host::tree::{self, Entry, Kind, Modes, Visitor};
 use crate::wire::{ArtifactPath, Skipped};
 
@@ -15,7 +16,8 @@ const SKIPPED_PATH_MAX_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Collect<'a> {
-    /// The folder of the store that the files go to. Only with one may they land under `.logs`.
+    /// The folder of the store that the files go to. With one they are logs: they may land under `.logs`, and those
+    /// for which the run has no room are skipped.
     pub prefix: Option<&'a str>,
     /// The files and folders to take, if not all.
     pub only: Option<&'a [ArtifactPath]>,
@@ -72,10 +74,27 @@ impl Collector<'_, '_> {
             self.skipped.note(entry.path, &format!("its {len} bytes would take the files past {most} bytes in all"));
             return Ok(());
         };
-        self.bytes_left = bytes_left;
-        let mut staged = self.batch.store.stage()?;
-        staged.copy_from(&file, len)?;
-        self.batch.try_add(path, staged, stat.st_mode & 0o111 != 0)
+        let mut add = || {
+            let held = self.held()?;
+            self.batch.check_room(held, &path, len)?;
+            let mut staged = self.batch.store.stage()?;
+            staged.copy_from(&file, len)?;
+            self.batch.try_add(path.clone(), staged, stat.st_mode & 0o111 != 0)
+        };
+        match add() {
+            Ok(()) => self.bytes_left = bytes_left,
+            Err(StoreError::Full(reason)) if self.what.prefix.is_some() => {
+                self.skipped.note(path.as_str().as_bytes(), &reason)
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// What is sure to stay beside the batch. Outputs may replace anything, and logs replace nothing.
+    fn held(&self) -> rusqlite::Result<Holding> {
+        let held = self.what.prefix.map(|_| index::holding(&self.batch.store.index.read(), &self.batch.run));
+        Ok(held.transpose()?.flatten().unwrap_or_default())
     }
 }
 

@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use rusqlite::Connection;
+
+use super::blobs::BlobId;
 use super::index::{self, Queries, Write, integer};
 use super::{PAGE_ROWS, Store, StoreError, now_ms};
 use crate::wire::RunKey;
@@ -46,9 +49,8 @@ impl Store {
         let state_ms = self.lifetime_ms(self.limits.state_expire_seconds);
         let sql = "UPDATE runs SET name = NULL, files = 0, bytes = 0 WHERE id IN
                    (SELECT id FROM runs WHERE used_ms <= ? AND name NOTNULL LIMIT ?)";
-        while self.index.write(Write::Removal, |index| Ok(index.run(sql, (now_ms() - artifacts_ms, PAGE_ROWS))?))? > 0 {
-            self.purge();
-        }
+        let detach_page = |index: &Connection| Ok(index.run(sql, (now_ms() - artifacts_ms, PAGE_ROWS))?);
+        while self.index.write(Write::Removal, detach_page)? > 0 {}
         self.purge();
         let all_removed = self.states.expire((now_ms() - state_ms).max(0))?;
         let wait_ms = |sql, lifetime_ms: i64| -> rusqlite::Result<i64> {
@@ -61,40 +63,49 @@ impl Store {
         Ok(Some(Duration::from_millis(artifacts.min(state).min(retry).max(1).cast_unsigned())))
     }
 
-    /// Removes the blobs of replaced and deleted artifacts. What fails here is tried again the next time.
+    /// Removes the blobs of every replaced or deleted artifact, also those whose removal failed before.
     pub(super) fn purge(&self) {
-        if let Err(error) = self.purge_garbage().and_then(|()| self.purge_runs()) {
+        let listed = |sql| {
+            let ids = self.index.read().all(sql, [], integer);
+            ids.inspect_err(|error| tracing::error!(%error, "cannot read the index")).unwrap_or_default()
+        };
+        self.purge_garbage(&listed("SELECT blob FROM garbage"));
+        self.purge_runs(&listed("SELECT id FROM runs WHERE name ISNULL"));
+    }
+
+    pub(super) fn purge_garbage(&self, blobs: &[BlobId]) {
+        let mut pages = blobs.chunks(PAGE_ROWS as usize);
+        self.purged(pages.try_for_each(|page| self.remove_blobs(page, "DELETE FROM garbage WHERE blob = ?")));
+    }
+
+    pub(super) fn purge_runs(&self, deleted: &[i64]) {
+        self.purged(deleted.iter().try_for_each(|run| {
+            loop {
+                let sql = "SELECT blob FROM artifacts WHERE run = ? LIMIT ?";
+                let page = self.index.read().all(sql, [*run, PAGE_ROWS], integer)?;
+                if page.is_empty() {
+                    return self.forget(&[*run], "DELETE FROM runs WHERE id = ?");
+                }
+                self.remove_blobs(&page, "DELETE FROM artifacts WHERE blob = ?")?;
+            }
+        }));
+    }
+
+    fn purged(&self, outcome: Result<(), StoreError>) {
+        if let Err(error) = outcome {
             tracing::warn!(%error, "cannot remove deleted artifacts yet");
         }
         self.index.restore_reserve();
     }
 
-    fn purge_garbage(&self) -> Result<(), StoreError> {
-        self.purge_blobs("SELECT blob FROM garbage LIMIT ?", "DELETE FROM garbage WHERE blob = ?")
-    }
-
-    fn purge_runs(&self) -> Result<(), StoreError> {
-        if self.index.read().one("SELECT 1 FROM runs WHERE name ISNULL", [], integer)?.is_none() {
-            return Ok(());
-        }
-        let select = "SELECT blob FROM runs CROSS JOIN artifacts ON run = id WHERE name ISNULL LIMIT ?";
-        self.purge_blobs(select, "DELETE FROM artifacts WHERE blob = ?")?;
-        let sql = "DELETE FROM runs WHERE name ISNULL AND NOT EXISTS (SELECT 1 FROM artifacts WHERE run = id)";
-        self.index.write(Write::Upkeep, |index| Ok(index.run(sql, []).map(drop)?))
-    }
-
     /// A page at a time, so that other writers get their turn.
-    fn purge_blobs(&self, select: &str, forget: &str) -> Result<(), StoreError> {
-        loop {
-            let blobs = self.index.read().all(select, [PAGE_ROWS], integer)?;
-            if blobs.is_empty() {
-                return Ok(());
-            }
-            drop(self.blobs_in_use.write());
-            blobs.iter().try_for_each(|&blob| self.blobs.remove(blob))?;
-            self.index.write(Write::Upkeep, |index| {
-                Ok(blobs.iter().try_for_each(|blob| index.run(forget, [blob]).map(drop))?)
-            })?;
-        }
+    fn remove_blobs(&self, page: &[BlobId], forget: &str) -> Result<(), StoreError> {
+        self.readers.outlast();
+        page.iter().try_for_each(|&blob| self.blobs.remove(blob))?;
+        self.forget(page, forget)
+    }
+
+    fn forget(&self, ids: &[i64], sql: &str) -> Result<(), StoreError> {
+        self.index.write(Write::Upkeep, |index| Ok(ids.iter().try_for_each(|id| index.run(sql, [id]).map(drop))?))
     }
 }

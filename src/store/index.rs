@@ -46,10 +46,11 @@ pub enum Write {
     Upkeep,
 }
 
-/// Two connections, so that a look-up never waits for a commit's sync.
+/// Three connections, so that a look-up waits neither for a commit's sync nor for a long read.
 pub struct Index {
     writer: Mutex<Connection>,
     reader: Mutex<Connection>,
+    bulk_reader: Mutex<Connection>,
     reserve: PathBuf,
 }
 
@@ -72,11 +73,15 @@ impl Index {
             0 => writer.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"))?,
             found => ensure!(found == FORMAT_VERSION, "its format is {found}, and this release reads {FORMAT_VERSION}"),
         }
-        Ok(Self { writer: Mutex::new(writer), reader: Mutex::new(connect()?), reserve })
+        Ok(Self { writer: Mutex::new(writer), reader: connect()?.into(), bulk_reader: connect()?.into(), reserve })
     }
 
     pub fn read(&self) -> MutexGuard<'_, Connection> {
         lock(&self.reader)
+    }
+
+    pub fn read_many(&self) -> MutexGuard<'_, Connection> {
+        lock(&self.bulk_reader)
     }
 
     /// Runs `change` in one transaction.

@@ -80,10 +80,10 @@ impl Store {
             return Ok(Vec::new());
         }
         inputs.iter().for_each(|input| self.touch(&source_run(run, input)));
-        let _in_use = self.blobs_in_use.read();
+        let _reading = self.readers.enter();
         let mut shown = Shown { files: BTreeMap::new(), files_left: self.limits.run_max_files, path_bytes: 0 };
         {
-            let mut index = self.index.read();
+            let mut index = self.index.read_many();
             let snapshot = index.transaction()?;
             inputs.iter().try_for_each(|input| shown.resolve(&snapshot, &source_run(run, input), input))?;
         }

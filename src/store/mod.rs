@@ -9,6 +9,7 @@ mod error;
 mod expiry;
 mod index;
 mod inputs;
+mod readers;
 mod state;
 mod state_files;
 mod state_usage;
@@ -17,10 +18,10 @@ mod tests;
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::Context;
@@ -31,6 +32,7 @@ pub use blobs::Staged;
 pub use collect::Collect;
 pub use error::StoreError;
 use index::{Holding, Index, Queries, Write, count, integer};
+use readers::Readers;
 use state::States;
 pub use state::{StateHost, StateLease};
 
@@ -41,14 +43,15 @@ use crate::wire::{Artifact, ArtifactPath, RunKey, RunUsage};
 const PATHS_MAX_BYTES: usize = 16 << 20;
 /// How many rows are read or removed at a time.
 const PAGE_ROWS: i64 = 500;
+/// An eighth of the disk, up to this much, is left to workspaces, so that a full store does not stop operations.
+const WORKSPACE_RESERVE_MAX_BYTES: u64 = 1 << 30;
 
 pub struct Store {
     index: Arc<Index>,
     blobs: Arc<Blobs>,
     states: Arc<States>,
     limits: StoreLimits,
-    /// Held for reading from a look-up until its blobs are opened or linked. Who removes a blob waits for it first.
-    blobs_in_use: RwLock<()>,
+    readers: Readers,
 }
 
 /// The artifacts of all runs.
@@ -75,7 +78,7 @@ impl Store {
             }
             nix::unistd::fsync(top)?;
             let states = Arc::new(States::open(state_dir, index.clone())?);
-            Ok(Self { index, blobs, states, limits, blobs_in_use: RwLock::default() })
+            Ok(Self { index, blobs, states, limits, readers: Readers::default() })
         };
         let store = open().with_context(|| format!("cannot open the store in {}", dir.display()))?;
         store.purge();
@@ -107,7 +110,7 @@ impl Store {
     /// Opens an artifact, which counts as a use of its run. The file stays whole if the artifact is replaced.
     pub fn open_artifact(&self, run: &RunKey, path: &ArtifactPath) -> Result<(File, Artifact), StoreError> {
         self.touch(run);
-        let _in_use = self.blobs_in_use.read();
+        let _reading = self.readers.enter();
         let stored = self.find(run, path)?.1.ok_or_else(|| no_artifact(run, path))?;
         Ok((self.blobs.read(stored.blob)?, stored.artifact))
     }
@@ -134,6 +137,11 @@ impl Store {
         Ok(self.limits.run_max_bytes - bytes)
     }
 
+    /// Refuses if storing `bytes` more would eat into the space that is left to workspaces.
+    pub fn check_disk(&self, bytes: u64) -> Result<(), StoreError> {
+        check_disk(self.blobs.folder(), bytes)
+    }
+
     fn check_limits(&self, files: u64, bytes: u64) -> Result<(), StoreError> {
         let (most, unit, key) = if files > self.limits.run_max_files {
             (self.limits.run_max_files, "files", "runMaxFiles")
@@ -148,30 +156,38 @@ impl Store {
     }
 
     pub fn remove_artifact(&self, run: &RunKey, path: &ArtifactPath) -> Result<(), StoreError> {
-        self.index.write(Write::Removal, |index| {
+        let blob = self.index.write(Write::Removal, |index| {
             let mut held = index::holding(index, run)?.unwrap_or_default();
-            if !batch::discard(index, &mut held, path)? {
-                return Err(no_artifact(run, path));
-            }
-            Ok(index::set_holding(index, held)?)
+            let blob = batch::discard(index, &mut held, path)?.ok_or_else(|| no_artifact(run, path))?;
+            index::set_holding(index, held)?;
+            Ok(blob)
         })?;
-        self.purge();
+        self.purge_garbage(&[blob]);
         Ok(())
     }
 
     /// Removes all that a run holds. Nothing goes while its state is in use.
     pub fn remove_run(&self, run: &RunKey) -> Result<(), StoreError> {
         let lease = self.lock_state(run)?;
-        self.index.write(Write::Removal, |index| {
+        let deleted = self.index.write(Write::Removal, |index| {
             let name = index::run_name(run);
-            index.run("UPDATE runs SET name = NULL, files = 0, bytes = 0 WHERE name = ?", [&name])?;
-            Ok(index.run("UPDATE states SET used_ms = 0 WHERE name = ?", [&name])?)
+            index.run("UPDATE states SET used_ms = 0 WHERE name = ?", [&name])?;
+            let sql = "UPDATE runs SET name = NULL, files = 0, bytes = 0 WHERE name = ? RETURNING id";
+            Ok(index.all(sql, [&name], integer)?)
         })?;
         let removed = lease.finish_removal();
         drop(lease);
-        self.purge();
+        self.purge_runs(&deleted);
         removed
     }
+}
+
+fn check_disk(folder: impl AsFd, bytes: u64) -> Result<(), StoreError> {
+    let disk = nix::sys::statvfs::fstatvfs(folder)?;
+    let reserve = (disk.blocks() * disk.fragment_size() / 8).min(WORKSPACE_RESERVE_MAX_BYTES);
+    let fits = bytes.saturating_add(reserve) <= disk.blocks_available() * disk.fragment_size();
+    // A filesystem without a size, such as an unlimited tmpfs, reports no blocks at all.
+    if fits || disk.blocks() == 0 { Ok(()) } else { Err(nix::Error::ENOSPC.into()) }
 }
 
 fn no_artifact(run: &RunKey, path: &ArtifactPath) -> StoreError {

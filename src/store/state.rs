@@ -161,6 +161,9 @@ impl StateLease {
     /// Opens the folder, which is made if it is new, and sets its quota.
     pub fn open(&self, quota: Quota) -> Result<BorrowedFd<'_>, StoreError> {
         let recorded = self.live_row()?;
+        if recorded.is_none() {
+            super::check_disk(&self.states.top, 0)?;
+        }
         // The row comes first, so that no folder is ever without an expiry.
         if recorded.is_none_or(|row| row.quota != quota) {
             let row = (&self.name, now_ms(), quota.bytes.cast_signed(), quota.files.cast_signed());

@@ -81,3 +81,9 @@ pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
     groups.truncate(bytes as usize / size_of::<u32>());
     Ok(groups)
 }
+
+/// Starts writing a file's dirty pages to disk, and does not wait for that.
+pub fn start_writeback(file: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: it takes no pointer, and the descriptor is open.
+    checked(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) }).map(drop)
+}

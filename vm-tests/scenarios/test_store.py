@@ -2,8 +2,11 @@
 
 import base64
 import hashlib
+import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from harness import (
     MIB,
@@ -13,6 +16,7 @@ from harness import (
     bash,
     exec_argv,
     fresh,
+    guest_only,
     host_only,
     python,
     run_path,
@@ -119,6 +123,47 @@ class Limits(Scenario):
             answers = pool.map(lambda name: api.artifact("PUT", run, name, b"x"), "abcdefgh")
         self.assertEqual(sorted(answer.status for answer in answers), [200] * 3 + [507] * 5)
 
+    def test_logs_that_do_not_fit_are_skipped_and_change_no_status(self):
+        api, run = self.supervisor, fresh("run")
+        api.upload(run, "file", b"x")
+        result = self.run_ok(bash("for n in 1 2 3; do : >../logs/$n; done", run=run))
+        self.assertEqual((len(result["artifacts"]), len(result["payload"]["skipped"])), (2, 1))
+        api.artifact("DELETE", run, "file").expect(200)
+        result = self.run_ok(bash(": >made; : >../logs/late", run=run, id="op"))
+        self.assertEqual(paths(result["artifacts"]), ["made"])
+        self.assertEqual(paths(result["payload"]["skipped"]), [".logs/op"])
+
+    def test_outputs_never_cost_a_redirected_stream_its_place(self):
+        api, run = self.supervisor, fresh("run")
+        result = api.run(bash("echo 1; : >a; : >b; : >c", run=run, stdoutTo="out"))
+        self.assert_result(result, reason="store_full")
+        self.assertEqual(paths(api.artifacts(run)), ["out"])
+        script = "echo 2; mkdir out; : >out/a"
+        result = self.run_ok(bash(script, allow=["mkdir"], run=run, stdoutTo="out"))
+        self.assertEqual(paths(result["payload"]["skipped"]), ["out"])
+        self.assertEqual(api.download(run, "out"), b"2\n")
+
+
+@guest_only
+class FullDisk(Scenario):
+    def test_the_store_leaves_room_for_workspaces_and_a_deletion_needs_none(self):
+        disk = self.disk(320 * MIB)
+        api = self.start_supervisor(disk=disk)
+        api.upload("old", "file", bytes(MIB))
+        filler = self.enterContext((disk / "filler").open("wb"))
+        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(disk).free - 20 * MIB)
+        self.assert_refused(api.artifact("PUT", "run", "file", b"x"), 507, "store_full")
+        self.assert_result(api.run(bash(": >made")), reason="store_full")
+        self.assert_result(api.run(bash(":", state=True)), reason="store_full")
+        self.assert_ok(api.run(bash("echo 1 >/tmp/f; echo 2")), stdout="2\n")
+        for step in (MIB, 4096):
+            with suppress(OSError):
+                while True:
+                    os.posix_fallocate(filler.fileno(), filler.seek(0, os.SEEK_END), step)
+        api.request("DELETE", run_path("old")).expect(200)
+        filler.truncate(0)
+        api.upload("run", "file", b"x")
+
 
 class Lifetime(Scenario):
     @host_only
@@ -196,6 +241,12 @@ class Operations(Scenario):
         result = self.run_ok(python("for n in range(1200): open(str(n), 'w')", run=run))
         self.assertEqual(paths(result["artifacts"]), names)
         self.assertEqual(self.supervisor.artifacts(run), result["artifacts"])
+
+    @host_only
+    def test_a_write_too_deep_to_collect_fails(self):
+        result = self.supervisor.run(artifact_write("d/" * 129 + "file", "x"))
+        self.assert_result(result, status="error", reason="handler_failed")
+        self.assertIn("128 folders deep", result["message"])
 
     def test_the_artifact_operations(self):
         run, content = fresh("run"), b"\xff0123456789"
