@@ -40,6 +40,8 @@ mod http;
 #[cfg(feature = "appliance")]
 mod ledger;
 #[cfg(feature = "appliance")]
+mod mcp;
+#[cfg(feature = "appliance")]
 mod operator;
 #[cfg(feature = "appliance")]
 mod plan;

@@ -11,6 +11,7 @@ mod key;
 mod ledger;
 mod logging;
 mod manual;
+mod mcp;
 mod profiles;
 mod progress;
 mod proxy;
@@ -59,6 +60,8 @@ enum Command {
     Artifact(artifact::Args),
     /// Show what each profile allows
     Profiles(profiles::Args),
+    /// Serve the sandbox to an agent as MCP tools, over standard input and output
+    Mcp(mcp::Args),
     /// Print a shell's completion script
     Completions(manual::CompletionsArgs),
     /// Write the manual pages
@@ -114,6 +117,7 @@ pub fn main() -> ExitCode {
         Command::Cancel(args) => cancel::main(args),
         Command::Artifact(args) => artifact::main(args),
         Command::Profiles(args) => profiles::main(&args),
+        Command::Mcp(args) => mcp::main(args),
         Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Man(args) => manual::man(&args, Cli::command()),
         Command::Proxy(args) => proxy::main(&args),

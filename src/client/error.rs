@@ -18,7 +18,7 @@ pub enum Error {
     /// The status `error`: it hit a limit, or the sandbox failed.
     #[error("{0}")]
     Failed(Box<Outcome>),
-    /// The request was refused, and there is no result.
+    /// The request was refused, and there is no result. A gateway's own denial is this, with the code `denied`.
     #[error("{} ({})", .0.message, .0.code)]
     Refused(ApiError),
     /// A result came, and must not be believed.

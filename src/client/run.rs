@@ -4,7 +4,8 @@ use super::hints::find_approved;
 use super::transport::run_route;
 use super::{Client, Error, Files, Outcome, fresh_name};
 use crate::wire::{
-    BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OpKey, Operation, ProfileView, RunKey, SandboxPath,
+    BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OpKey, Operation, ProfileView, RunKey, RunUsage,
+    SandboxPath,
 };
 
 const DEFAULT_CWD: &str = "/workspace/output";
@@ -49,6 +50,11 @@ impl Run {
     /// The lasting folder that an operation with `state` sees at `/workspace/state`.
     pub fn state(&self) -> Files {
         Files::new(self.client.clone(), run_route(&self.key) + "/state")
+    }
+
+    /// How much its artifacts, logs and state hold together.
+    pub async fn usage(&self) -> Result<RunUsage, Error> {
+        self.client.get(&(run_route(&self.key) + "/usage")).await
     }
 
     /// Removes all that the run holds.

@@ -7,6 +7,7 @@ mod dispatch;
 mod error;
 mod id;
 pub(crate) mod json;
+mod openapi;
 mod path;
 #[cfg(all(test, feature = "appliance"))]
 pub(crate) mod properties;
@@ -20,6 +21,7 @@ pub use digest::*;
 pub use dispatch::*;
 pub use error::*;
 pub use id::*;
+pub use openapi::*;
 pub use path::*;
 pub use result::*;
 pub use schema::*;

@@ -12,7 +12,8 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use self::inputs::Staged;
-use self::watch::{Delivery, Signals};
+use self::watch::Delivery;
+pub(super) use self::watch::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, DEFAULT_RUN, Files, Service, block_on, note, print_json};
 use super::transfer;
 use super::units::{parse_bytes, parse_milliseconds};

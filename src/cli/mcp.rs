@@ -1,0 +1,67 @@
+//! `mcp`: serves the sandbox to an agent, over standard input and output.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Context;
+use rmcp::ServiceExt;
+
+use super::run::{Signalled, Signals};
+use super::service::{DEFAULT_ORG, Files, Service, block_on};
+use crate::client::Allow;
+use crate::mcp::{Server, Session, Settings};
+use crate::wire::{BROWSER_PROFILE, DEFAULT_PROFILE, Network, OrgId, RunId, RunKey};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The profile that code runs under
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_PROFILE)]
+    profile: String,
+    /// Let code start only these programs [default: all that the profile approves]
+    #[arg(long, value_name = "PATH")]
+    allow: Vec<String>,
+    /// Whether code may reach what the profile's egress list names
+    #[arg(long, default_value = "off", value_parser = ["off", "proxy-only"])]
+    network: String,
+    /// The profile for `browse`, which is offered only if it has a browser and an egress list
+    #[arg(long, value_name = "NAME", default_value = BROWSER_PROFILE)]
+    browser_profile: String,
+    /// The org; through a gateway, the token's
+    #[arg(long, default_value = DEFAULT_ORG)]
+    org: OrgId,
+    /// A run to work in and keep [default: a new one, removed at the end]
+    #[arg(long)]
+    run: Option<RunId>,
+    #[command(flatten)]
+    service: Service,
+}
+
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    block_on(serve(args)).map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(args: Args) -> anyhow::Result<()> {
+    let mut signals = Signals::listen()?;
+    let client = args.service.connect(if args.run.is_some() { Files::Lasting } else { Files::Throwaway }).await?;
+    let run = match &args.run {
+        Some(name) => client.run(RunKey::new(args.org, name.clone())),
+        None => client.new_run(args.org.as_str())?,
+    };
+    let settings = Settings {
+        profile: args.profile,
+        browser_profile: args.browser_profile,
+        allow: if args.allow.is_empty() { Allow::All(Vec::new()) } else { Allow::Programs(args.allow) },
+        network: if args.network == "off" { Network::Off } else { Network::ProxyOnly },
+    };
+    let session = Arc::new(Session::open(run.clone(), settings).await?);
+    let served = signals.unless(async {
+        let connection = Server::new(session.clone()).serve(rmcp::transport::stdio()).await;
+        Ok(connection.context("the MCP client did not connect")?.waiting().await.map(drop)?)
+    });
+    let served = served.await.or_else(|error| if error.is::<Signalled>() { Ok(()) } else { Err(error) });
+    let tidied = signals.unless(async {
+        session.close().await;
+        if args.run.is_none() { run.delete().await.context("cannot remove the run") } else { Ok(()) }
+    });
+    served.and(tidied.await)
+}

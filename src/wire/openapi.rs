@@ -1,0 +1,145 @@
+//! The OpenAPI document of the routes. Its schemas are the protocol's, which come from the types.
+
+use serde_json::{Map, Value, json};
+
+use super::{NDJSON, protocol_schema};
+
+const JSON: &str = "application/json";
+const BYTES: &str = "application/octet-stream";
+const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
+
+/// What `GET /v1/sandbox/openapi.json` answers.
+pub fn openapi() -> Value {
+    let mut paths = json!({});
+    for (method, path, operation) in
+        [operation_routes(), file_routes("artifacts"), file_routes("state"), other_routes()].concat()
+    {
+        paths[&path]["parameters"] = path.split(['{', '}']).skip(1).step_by(2).map(path_parameter).collect();
+        paths[&path][method] = operation;
+    }
+    let schemas = protocol_schema()["$defs"].to_string().replace("#/$defs/", "#/components/schemas/");
+    json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Sandbox Supervisor",
+            "version": env!("CARGO_PKG_VERSION"),
+            "description": "The supervisor serves these routes on a Unix socket, without a token. The worker and the \
+                            gateway serve them over TCP, with one. Verify a result before you believe it.",
+        },
+        "security": [{}, {"token": []}],
+        "paths": paths,
+        "components": {
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+            "schemas": serde_json::from_str::<Map<_, _>>(&schemas).expect("it was JSON a moment ago"),
+        },
+    })
+}
+
+type Route = (&'static str, String, Value);
+
+fn schema(name: &str) -> Value {
+    json!({"schema": {"$ref": format!("#/components/schemas/{name}")}})
+}
+
+fn body(name: &str) -> Value {
+    json!({JSON: schema(name)})
+}
+
+fn any_object() -> Value {
+    json!({JSON: {"schema": {"type": "object"}}})
+}
+
+fn path_parameter(name: &str) -> Value {
+    let (kind, description) = match name {
+        "org" => ("OrgId", "The tenant"),
+        "run" => ("RunId", "The run"),
+        "id" => ("OpId", "The operation"),
+        _ => ("ArtifactPath", "The file; its slashes may be sent as they are"),
+    };
+    json!({"name": name, "in": "path", "required": true, "description": description, "schema": schema(kind)["schema"]})
+}
+
+fn route(method: &'static str, path: impl Into<String>, id: &str, summary: &str, content: Value) -> Route {
+    let refusal = "A refusal. A gateway answers so for every status but `ok`, and adds the result if it verified";
+    let responses = json!({
+        "200": {"description": "Success", "content": content},
+        "default": {"description": refusal, "content": body("ErrorBody")},
+    });
+    (method, path.into(), json!({"operationId": id, "summary": summary, "responses": responses}))
+}
+
+fn with(mut route: Route, key: &str, value: Value) -> Route {
+    route.2[key] = value;
+    route
+}
+
+fn operation_routes() -> Vec<Route> {
+    let answers = json!({JSON: schema("OperationResult"), NDJSON: schema("StreamLine")});
+    let summary = "Run one operation; with `Accept: application/x-ndjson`, stream its output as one JSON value a line";
+    let dispatch = route("post", "/v1/sandbox/ops", "dispatch", summary, answers);
+    let cancel = route("post", "/v1/sandbox/ops/{id}/cancel", "cancel", "End an operation", body("CancelAnswer"));
+    vec![
+        with(dispatch, "requestBody", json!({"required": true, "content": body("Dispatch")})),
+        with(cancel, "requestBody", json!({"content": body("CancelScope")})),
+        route("get", format!("{RUN}/ops/{{id}}"), "progress", "Where an operation stands", body("OpStatus")),
+    ]
+}
+
+fn file_routes(folder: &str) -> Vec<Route> {
+    let (file, of) = (&format!("{RUN}/{folder}/{{path}}"), format!("of the run's {folder}"));
+    let name = |verb: &str| format!("{verb}{}", if folder == "state" { "StateFile" } else { "Artifact" });
+    let bytes = json!({BYTES: {"schema": {"type": "string", "format": "binary"}}});
+    let put = route("put", file, &name("put"), &format!("Store one file {of}"), body("Artifact"));
+    let put = with(put, "requestBody", json!({"required": true, "content": bytes}));
+    let mut get = route("get", file, &name("get"), &format!("Fetch one file {of}"), bytes);
+    get.2["responses"]["200"]["headers"] = json!({"ETag": {"description": "Its hash", "schema": {"type": "string"}}});
+    vec![
+        route(
+            "get",
+            format!("{RUN}/{folder}"),
+            &(name("list") + "s"),
+            &format!("The files {of}"),
+            body("ArtifactList"),
+        ),
+        with(put, "parameters", json!([{"name": "executable", "in": "query", "schema": {"type": "boolean"}}])),
+        get,
+        route("delete", file, &name("delete"), &format!("Remove one file {of}"), any_object()),
+    ]
+}
+
+fn other_routes() -> Vec<Route> {
+    let mut health = route("get", "/v1/sandbox/health", "health", "Whether the host is ready", body("Health"));
+    let unready = json!({"anyOf": [schema("Health")["schema"], schema("ErrorBody")["schema"]]});
+    health.2["responses"]["503"] = json!({"description": "NO_GO", "content": {JSON: {"schema": unready}}});
+    let events = route("get", format!("{RUN}/events"), "events", "Gateway only: the run's ledger events", any_object());
+    let paging = ["after", "limit"].map(|name| json!({"name": name, "in": "query", "schema": {"type": "integer"}}));
+    let text = json!({"text/plain": {"schema": {"type": "string"}}});
+    vec![
+        health,
+        route("get", "/v1/sandbox/manifest", "manifest", "The manifest and its profiles", body("ManifestView")),
+        route("get", "/v1/sandbox/keys", "keys", "The public keys that sign results", body("Keys")),
+        route("get", "/v1/sandbox/openapi.json", "openapi", "This document", any_object()),
+        route("get", format!("{RUN}/usage"), "usage", "How much the run holds", body("RunUsage")),
+        route("delete", RUN, "deleteRun", "Remove all that the run holds", any_object()),
+        with(events, "parameters", json!(paging)),
+        route("get", "/metrics", "metrics", "Prometheus metrics", text),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_reference_resolves_and_every_body_of_the_protocol_is_used() {
+        let document = openapi();
+        let (text, paths) = (document.to_string(), document["paths"].to_string());
+        for reference in text.split(r##""$ref":"#"##).skip(1).filter_map(|rest| rest.split('"').next()) {
+            assert!(document.pointer(reference).is_some(), "{reference} is missing");
+        }
+        for body in protocol_schema()["anyOf"].as_array().unwrap() {
+            let name = body["$ref"].as_str().unwrap().rsplit('/').next().unwrap();
+            assert!(paths.contains(&format!("/{name}\"")), "no route has {name}");
+        }
+    }
+}
