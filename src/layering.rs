@@ -8,6 +8,7 @@ const IMPORTS: [(&str, &[&str]); 20] = [
     ("wire", &[]),
     ("verify", &["wire"]),
     ("client", &["verify", "wire"]),
+    ("mcp", &["client", "wire"]),
     ("sys", &[]),
     ("policy", &["wire"]),
     ("config", &["policy", "wire"]),

@@ -20,6 +20,8 @@ pub struct ManArgs {
 pub fn completions(args: &CompletionsArgs, mut command: clap::Command) -> anyhow::Result<ExitCode> {
     let (name, mut script) = (command.get_name().to_owned(), Vec::new());
     clap_complete::generate(args.shell, &mut command, name, &mut script);
+    // clap_complete 4.6 spells a hyphen in the program's name in two ways, and bash then completes no option.
+    let script = String::from_utf8(script)?.replace("sandbox__subcmd__supervisor", "sandbox__supervisor");
     super::service::print(script).map(|()| ExitCode::SUCCESS)
 }
 

@@ -26,6 +26,8 @@ mod pinning;
 mod private;
 mod run;
 mod stream;
+#[cfg(all(test, feature = "appliance"))]
+mod tests;
 pub(crate) mod tls;
 pub(crate) mod transport;
 mod trust;

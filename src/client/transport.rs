@@ -149,10 +149,6 @@ impl Transport {
         Ok(Self { endpoint, authorization: token.map(bearer).transpose()?, pool })
     }
 
-    pub(crate) fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
-    }
-
     /// A request for `route`, a path with any query, that carries the token.
     pub(crate) fn request(&self, method: Method, route: &str) -> http::request::Builder {
         let request = Request::builder().method(method).uri(self.endpoint.base() + route);

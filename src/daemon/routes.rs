@@ -42,6 +42,7 @@ pub fn router(daemon: &Arc<Daemon>) -> Router {
         .route("/v1/sandbox/health", get(health))
         .route("/v1/sandbox/manifest", get(manifest))
         .route("/v1/sandbox/keys", get(async |State(daemon): Shared| Json(daemon.keys.clone())))
+        .route("/v1/sandbox/openapi.json", get(async || Json(crate::wire::openapi())))
         .route("/metrics", get(render_metrics));
     http::with_fallbacks(own.with_state(Arc::clone(daemon)).merge(files::routes(Arc::clone(&daemon.services.store))))
 }

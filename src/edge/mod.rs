@@ -25,6 +25,7 @@ pub const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 pub const HEALTH: &str = "/v1/sandbox/health";
 pub const MANIFEST: &str = "/v1/sandbox/manifest";
 pub const KEYS: &str = "/v1/sandbox/keys";
+pub const OPENAPI: &str = "/v1/sandbox/openapi.json";
 /// A worker's own route, which a gateway calls to see where a new run lands.
 pub const HOST: &str = "/v1/sandbox/host";
 /// For a load balancer's checks. It needs no token, and says one word.

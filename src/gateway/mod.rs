@@ -93,6 +93,7 @@ fn router(gateway: Arc<Gateway>) -> Router {
         .route(edge::HEALTH, get(info::health))
         .route(edge::MANIFEST, get(info::manifest))
         .route(edge::KEYS, get(info::keys))
+        .route(edge::OPENAPI, get(async || axum::Json(crate::wire::openapi())))
         .route("/metrics", get(info::metrics));
     with_fallbacks(edge::with_file_routes(routes, files::serve))
         .layer(axum::middleware::from_fn_with_state(gateway.clone(), tenant::authenticate))

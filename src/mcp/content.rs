@@ -1,5 +1,6 @@
 //! What a model is shown, in sizes that fit its context.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use base64::Engine as _;
@@ -56,6 +57,16 @@ pub fn listing(files: &[Artifact], prefix: &str) -> String {
     files.iter().take(LISTED_MAX).map(line).chain(more).collect::<Vec<_>>().join("\n")
 }
 
+/// Output that was cut keeps its start and its end, which must not read as one text.
+fn with_gap(outcome: &Outcome, stream: &str, bytes: Option<Cow<'_, [u8]>>) -> String {
+    let bytes = bytes.unwrap_or_default();
+    let cut = outcome.extensions.get("cutAt").and_then(|cuts| cuts[stream].as_u64());
+    match cut.and_then(|cut| bytes.split_at_checked(cut as usize)) {
+        Some((start, end)) => [start, end].map(String::from_utf8_lossy).join("\n[… cut …]\n"),
+        None => String::from_utf8_lossy(&bytes).into_owned(),
+    }
+}
+
 /// How it ended and why, and then what it wrote.
 pub fn report(outcome: &Outcome, outputs_prefix: &str) -> String {
     let steps = outcome.payload.as_ref().and_then(|payload| payload.get("steps"));
@@ -64,8 +75,8 @@ pub fn report(outcome: &Outcome, outputs_prefix: &str) -> String {
         steps.replace_range(steps.floor_char_boundary(TEXT_MAX_BYTES).., " [cut; read a part of the page by selector]");
     }
     let sections = [
-        ("stdout", outcome.stdout_text()),
-        ("stderr", outcome.stderr_text()),
+        ("stdout", with_gap(outcome, "stdout", outcome.stdout_data())),
+        ("stderr", with_gap(outcome, "stderr", outcome.stderr_data())),
         ("steps", steps),
         ("outputs", listing(&outcome.artifacts, outputs_prefix)),
     ];

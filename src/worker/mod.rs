@@ -71,7 +71,7 @@ fn router(worker: Arc<Worker>) -> Router {
         .route(&format!("{RUN}/ops/{{id}}"), get(operation))
         .route(edge::HEALTH, get(health))
         .route(edge::HOST, get(host));
-    let routes = [edge::MANIFEST, edge::KEYS, "/metrics"]
+    let routes = [edge::MANIFEST, edge::KEYS, edge::OPENAPI, "/metrics"]
         .into_iter()
         .fold(routes, |routes, route| routes.route(route, get(fixed_route)));
     with_fallbacks(edge::with_file_routes(routes, files))
