@@ -1,0 +1,109 @@
+"""`mcp`, under the official Python client and under plain JSON-RPC."""
+
+import base64
+import itertools
+import json
+import subprocess
+
+from harness import Scenario, command, fresh, host_only, machine, needs, run_path
+from harness.clients import CLIENT_ENV
+
+PNG = b"\x89PNG\r\n\x1a\n and so on"
+STUCK = {"code": "exec sleep 600", "language": "bash", "timeout_seconds": 600}
+
+
+class Agent:
+    def __init__(self, scenario, *flags):
+        argv = [machine.binary(), "mcp", "--development", "--socket", scenario.supervisor.socket]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+        self.process = scenario.enterContext(subprocess.Popen([*argv, *flags], **pipes))
+        self.ids, self.answers = itertools.count(), {}
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
+        self.answer(self.ask("initialize", **hello, clientInfo={"name": "test", "version": "1"}))
+        self.send(method="notifications/initialized")
+
+    def send(self, **message):
+        print(json.dumps({"jsonrpc": "2.0", **message}), file=self.process.stdin, flush=True)
+
+    def ask(self, method, **params):
+        self.send(id=(id := next(self.ids)), method=method, params=params)
+        return id
+
+    def answer(self, id):
+        while id not in self.answers:
+            message = json.loads(self.process.stdout.readline())
+            self.answers[message.get("id")] = message
+        return self.answers[id]["result"]
+
+    def start(self, tool, **arguments):
+        return self.ask("tools/call", name=tool, arguments=arguments)
+
+    def call(self, tool, **arguments):
+        """Whether it failed, its text, and its images."""
+        result = self.answer(self.start(tool, **arguments))
+        text = "\n".join(block["text"] for block in result["content"] if block["type"] == "text")
+        images = [base64.b64decode(b["data"]) for b in result["content"] if b["type"] == "image"]
+        return result["isError"], text, images
+
+
+@host_only
+class Mcp(Scenario):
+    @needs(str(machine.TOOLS_PYTHON), "/usr/lib/python3/dist-packages/matplotlib")
+    def test_the_official_client_lists_the_tools_runs_code_and_gets_an_image(self):
+        here = self.folder()
+        env = {"HUMANWORK_SANDBOX_SUPERVISOR_SOCK": str(self.supervisor.socket), "PYTHONPATH": ""}
+        argv = [machine.TOOLS_PYTHON, machine.REPO / "examples/mcp_agent/mcp_agent.py"]
+        done = command(*argv, "--development", cwd=here, env=CLIENT_ENV | env)
+        self.assertIn("list_files, read_file, run_code, write_file\n", done.stdout)
+        self.assertEqual((here / "plot.png").read_bytes()[:8], PNG[:8])
+
+    def test_files_last_for_one_connection(self):
+        call = Agent(self).call
+        call("write_file", path="src/é.txt", content="one")
+        call("write_file", path="a.png", content=base64.b64encode(PNG).decode(), base64=True)
+        script = "cat src/*; cp a.png b.png; cp a.png ../output/c.png; echo text >fake.png"
+        failed, text, images = call("run_code", language="bash", code=script)
+        self.assertEqual((failed, images), (False, [PNG, PNG]), text)
+        self.assertIn("exit code 0\n--- stdout\none\n", text)
+        self.assertIn("fake.png is not shown", text)
+        self.assertEqual(call("run_code", code="pass"), (False, "exit code 0", []))
+        self.assertEqual(call("read_file", path="/workspace/output/c.png"), (False, "", [PNG]))
+        self.assertEqual(call("read_file", path="./src/é.txt", offset=1), (False, "ne", []))
+        self.assertEqual(call("list_files", folder="src"), (False, "src/é.txt (3 bytes)", []))
+        self.assertIn("only files in /workspace/state", call("read_file", path="../input/a")[1])
+        self.assertEqual(Agent(self).call("list_files"), (False, "no files", []))
+
+    def test_failures_are_readable_and_bounded(self):
+        agent = Agent(self, "--allow", "cat")
+        for arguments, says in (
+            ({"code": "1/0"}, "ZeroDivisionError"),
+            ({"code": "while True: pass", "timeout_seconds": 1}, "timeout"),
+            ({"code": "ls", "language": "bash"}, "guess: /usr/bin/ls"),
+            ({"code": "print('x' * 10**6); exit(1)"}, "x\n[… cut …]\nx"),
+            ({"code": "", "profile": "build"}, "unknown field `profile`"),
+        ):
+            failed, text, _ = agent.call("run_code", **arguments)
+            self.assertTrue(failed and says in text and len(text) < 40_000, text[:2000])
+
+    def test_calls_take_turns_and_a_cancelled_one_ends(self):
+        run = fresh("run")
+        agent = Agent(self, "--run", run)
+        stuck = agent.start("run_code", **STUCK)
+        self.supervisor.wait_for_program("sleep")
+        waiting = [agent.start("run_code", code="printf x >>n", language="bash") for _ in range(4)]
+        agent.send(method="notifications/cancelled", params={"requestId": stuck})
+        self.assertEqual([agent.answer(id)["isError"] for id in waiting], [False] * 4)
+        agent.process.communicate()
+        self.assertEqual(self.supervisor.get(run_path(run, "local") + "/state/n").body, b"xxxx")
+
+    def test_its_end_cancels_and_removes_its_run(self):
+        for end in (lambda process: process.stdin.close(), subprocess.Popen.terminate):
+            agent, name = Agent(self), fresh("file")
+            agent.call("write_file", path=name, content="x")
+            self.assertTrue(list(self.supervisor.root.rglob(name)))
+            agent.start("run_code", **STUCK)
+            self.supervisor.wait_for_program("sleep")
+            end(agent.process)
+            self.assertEqual(agent.process.wait(), 0)
+            self.supervisor.assert_nothing_remains()
+            self.assertFalse(list(self.supervisor.root.rglob(name)))
