@@ -47,6 +47,7 @@ pub use files::{Download, Files};
 pub use hints::Hint;
 pub use outcome::Outcome;
 pub(crate) use private::nothing_listens;
+#[cfg(feature = "appliance")]
 pub(crate) use run::normal_path;
 pub use run::{Allow, Run};
 pub use stream::{Event, OutputStream};

@@ -100,6 +100,11 @@ class RunOnTheHost(Typed):
         done = self.supervisor.cli("run", "--json", "--", "true")
         self.assert_ended(done, 125, "", "only the development option accepts")
 
+    def test_a_limit_that_was_not_enforced_is_said(self):
+        done = self.sandboxed("--json", "--memory", "64M", "--", "true")
+        unenforced = "cgroup" in json.loads(done.stdout)["unenforced"]
+        self.assertEqual("--memory was not enforced" in done.stderr, unenforced)
+
     def test_without_a_daemon_it_says_what_to_do(self):
         done = cli("run", "--socket", self.folder() / "none", "--", "true")
         self.assert_ended(done, 125, says="--development")

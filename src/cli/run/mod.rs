@@ -191,6 +191,13 @@ fn report(args: &Args, outcome: &Outcome) -> anyhow::Result<()> {
     } else {
         note(outcome);
     }
+    if let Some(limits) = &outcome.limits {
+        let asked =
+            [("--memory", args.limits.memory, limits.memory_max_bytes), ("--pids", args.limits.pids, limits.pids_max)];
+        for (flag, ..) in asked.iter().filter(|(_, wanted, in_force)| wanted.is_some() && in_force.is_none()) {
+            note(format_args!("{flag} was not enforced: development mode has no cgroup on this host"));
+        }
+    }
     let skipped = outcome.payload.as_ref().and_then(|payload| payload.get("skipped")?.as_array());
     for entry in skipped.filter(|_| args.output.is_some()).into_iter().flatten() {
         note(format_args!("{} was not collected: {}", entry["path"], entry["reason"].as_str().unwrap_or_default()));
