@@ -7,6 +7,7 @@ import subprocess
 
 from harness import Scenario, command, fresh, host_only, machine, needs, run_path
 from harness.clients import CLIENT_ENV
+from harness.network import EGRESS, ORIGIN, NetworkScenario
 
 PNG = b"\x89PNG\r\n\x1a\n and so on"
 STUCK = {"code": "exec sleep 600", "language": "bash", "timeout_seconds": 600}
@@ -107,3 +108,18 @@ class Mcp(Scenario):
             self.assertEqual(agent.process.wait(), 0)
             self.supervisor.assert_nothing_remains()
             self.assertFalse(list(self.supervisor.root.rglob(name)))
+
+
+@host_only
+@needs("/usr/bin/chromium")
+class Browsing(NetworkScenario):
+    changes = {"profiles": {"browser": {"egress": EGRESS}}}
+
+    def test_a_page_comes_back_as_text_and_as_an_image(self):
+        (self.host.site / "page.html").write_text("<h1>A heading</h1>")
+        steps = [{"action": "goto", "url": f"http://{ORIGIN}/page.html"}, {"action": "text"}]
+        steps.append({"action": "screenshot", "path": "page.png"})
+        failed, text, images = Agent(self).call("browse", steps=steps, timeout_seconds=240)
+        self.assertFalse(failed, text)
+        self.assertIn("A heading", text)
+        self.assertEqual([image[:8] for image in images], [PNG[:8]])
