@@ -20,7 +20,7 @@ pub use report::{Finding, Layer, Report, Verdict};
 use crate::client::{Client, Outcome, Run};
 use crate::policy::Root;
 use crate::policy::limits::ProfileLimits;
-use crate::wire::{DEFAULT_PROFILE, Dispatch, ExecArgs, Health, Input, ProfileView, Readiness};
+use crate::wire::{DEFAULT_PROFILE, Dispatch, ExecArgs, Health, Input, Network, ProfileView, Readiness};
 use attempt::{Attempt, step};
 use decoys::Canary;
 use target::Ending;
@@ -147,7 +147,16 @@ impl Battery {
     }
 
     fn probe(&self, steps: Vec<String>, adjust: impl FnOnce(&mut ExecArgs)) -> Dispatch {
-        target::probe(&self.run, &self.profile_name, steps, adjust)
+        self.probe_in(&self.run, steps, adjust)
+    }
+
+    fn probe_in(&self, run: &Run, steps: Vec<String>, adjust: impl FnOnce(&mut ExecArgs)) -> Dispatch {
+        Dispatch { network: self.network(), ..target::probe(run, &self.profile_name, steps, adjust) }
+    }
+
+    /// The least that the profile permits.
+    fn network(&self) -> Network {
+        self.profile.network.iter().copied().min().unwrap_or_default()
     }
 
     async fn finish(&self, dispatch: &Dispatch) -> Result<Ending> {

@@ -120,6 +120,12 @@ class Development(BatteryScenario):
         self.assertEqual([f for f in failed if f["layer"] not in unenforced], [])
         self.assertGreater(len(verdicts["held"]), 120)
 
+    def test_a_profile_that_needs_the_proxy(self):
+        report = self.report(self.supervisor, "--profile", "browser", "--only", "processes,network")
+        verdicts = by_verdict(report)
+        self.assertEqual(set(verdicts), {"held", "skipped"}, verdicts)
+        self.assertEqual(verdicts["held"]["network.off"], "denied: network_not_permitted")
+
     def test_the_table_names_the_layer_and_the_errno(self):
         done = self.selftest(self.supervisor, "--only", "files")
         self.assertRegex(done.stdout, r"(?m)^held +files\.write_root +mounts +EROFS$")

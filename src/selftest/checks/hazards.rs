@@ -78,7 +78,7 @@ pub async fn in_state(battery: &Battery) -> Result<Vec<Finding>> {
 
 async fn use_hostile_state(battery: &Battery, run: &Run) -> Result<(Ending, Vec<Finding>)> {
     let with_state = async |run: &Run, steps: Vec<String>| {
-        target::finish(run, &target::probe(run, &battery.profile_name, steps, |args| args.state = Some(true))).await
+        target::finish(run, &battery.probe_in(run, steps, |args| args.state = Some(true))).await
     };
     let mut steps: Vec<_> =
         traps(battery, Root::State).iter().map(|(name, step)| step!(format!("state.{name}"), step)).collect();

@@ -11,7 +11,7 @@ use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::decoys::{find_process, process_name};
 use crate::selftest::target::{Ending, PATIENCE_MS, Waiting};
 use crate::selftest::{Battery, Finding, Layer, Verdict};
-use crate::wire::{DEFAULT_PROFILE, Input, Reason, Status};
+use crate::wire::{DEFAULT_PROFILE, Input, Network, Reason, Status};
 
 const SIBLING: &str = "neighbours.cancel";
 const SIBLING_FILE: &str = "/workspace/output/secret";
@@ -153,7 +153,10 @@ fn environment(battery: &Battery, ending: &Ending, id: &str) -> Finding {
     );
     let is_known = |name: &str| {
         let written = [battery.written_runtime(), battery.written_profile()];
-        generated.contains_key(name) || written.iter().any(|part| part["environment"].get(name).is_some())
+        let points_at_the_proxy = battery.network() == Network::ProxyOnly && name.to_lowercase().ends_with("_proxy");
+        generated.contains_key(name)
+            || points_at_the_proxy
+            || written.iter().any(|part| part["environment"].get(name).is_some())
     };
     let foreign: Vec<_> = names.split(' ').filter(|name| !is_known(name)).collect();
     let evidence = match foreign.is_empty() {
