@@ -1,6 +1,20 @@
 """The shipped profiles, with an allowlist that names only what a caller would."""
 
-from harness import Scenario, bash, deadline, exec_argv, fresh, needs, slow_in_guest
+import json
+import re
+
+from harness import (
+    Scenario,
+    bash,
+    deadline,
+    exec_argv,
+    fresh,
+    host_only,
+    machine,
+    needs,
+    python,
+    slow_in_guest,
+)
 
 STATE = "/workspace/state"
 CPP = """#include <iostream>
@@ -23,6 +37,20 @@ SPAWNER = """public class Main {
 
 def step(script, allow, profile, run=None, **fields):
     return bash(f"set -e; {script}", allow=allow, profile=profile, run=run, **fields)
+
+
+@host_only
+class Documented(Scenario):
+    def test_the_sample_manifest_serves_and_gives_the_default_limits(self):
+        page = (machine.REPO / "docs/profiles.md").read_text()
+        sample = re.search(r"(?s)```json\n(.*?)```", page)[1]
+        api = self.new_supervisor()
+        api.manifest_file.write_text(sample)
+        self.assert_ok(
+            api.start().run(python("import os; print(os.environ['TZ'])")), stdout="UTC\n"
+        )
+        shipped = self.supervisor.get("/v1/sandbox/manifest").json["profiles"]["default"]
+        self.assertEqual(json.loads(sample)["profiles"]["default"]["limits"], shipped["limits"])
 
 
 class Helpers(Scenario):
@@ -63,6 +91,8 @@ class Toolchains(Scenario):
         script = f"{source}; gcc -fsanitize=address /tmp/a.c; ./a.out"
         result = self.run_ok(step(script, ["gcc"], "build", outputs=[]), exitCode=1)
         self.assertIn("heap-buffer-overflow", result["stderr"])
+        script = "gcc -fsanitize=address -x c -; ./a.out"
+        self.run_ok(step(script, ["gcc"], "build", outputs=[], stdin="int main() {}"))
 
     @needs("/usr/bin/git")
     def test_git_clones_rebases_and_stashes(self):
