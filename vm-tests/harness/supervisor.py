@@ -153,6 +153,7 @@ class Supervisor(Api):
     @property
     def footprint(self) -> Footprint:
         cgroup = self.service.cgroup if isinstance(self.service, Unit) else None
+        cgroup = Path(self.config["cgroupRoot"]) if "cgroupRoot" in self.config else cgroup
         pid = self.pid if self.running() else None
         return Footprint(pid, self.root, self.uids, cgroup, self._links_before)
 

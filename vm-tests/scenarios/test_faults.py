@@ -1,0 +1,225 @@
+"""A failure and a SIGKILL at each step of an operation's life, and a second daemon.
+
+The faults need the cargo feature `controls`. Each fires once, after the first dispatch.
+"""
+
+import os
+import signal
+from pathlib import Path
+
+from harness import (
+    NO_POOL,
+    Scenario,
+    bash,
+    command,
+    deadline,
+    exec_argv,
+    fresh,
+    guest_only,
+    host_only,
+    machine,
+    slow_in_guest,
+    wait_for,
+)
+
+BEFORE_GO = ["Workspace", "Quota", "Cgroup", "Spawn", "Confine", "Observe", "Inputs", "Go"]
+AFTER_GO = ["Run", "Collect", "Commit"]
+CLEANUP = ["Reap", "RemoveCgroup", "RemoveWorkspace", "ReleaseQuota"]
+STEPS = BEFORE_GO + AFTER_GO + CLEANUP
+PRODUCTION_ONLY = {"Quota", "Cgroup", "RemoveCgroup", "ReleaseQuota"}
+# With the pool on, these happen ahead of time, so the fault meets the refill and not the dispatch.
+AHEAD_OF_TIME = {"Workspace", "Quota", "Cgroup", "Spawn", "Confine", "Observe"}
+
+
+def steps_here():
+    return [step for step in STEPS if machine.production() or step not in PRODUCTION_ONLY]
+
+
+def has_controls():
+    return b"SANDBOX_SUPERVISOR_FAULT" in machine.binary().read_bytes()
+
+
+def marking(run):
+    """Leaves files named after its id, so that it can be seen to have run."""
+    name = fresh("ran")
+    script = f"echo ran >../logs/{name}; echo ran; echo a >{name}.a; echo b >{name}.b"
+    return bash(script, run=run, id=name, inputs=["kept"])
+
+
+@deadline(1800)
+class Faults(Scenario):
+    def setUp(self):
+        if not has_controls():
+            self.skipTest("needs a build with the feature `controls`")
+
+    def at_each_step(self, action, check, steps=None, **settings):
+        """Each start is also the restart after the fault before it."""
+        supervisor = self.new_supervisor(**settings)
+        pooled = settings.get("config") != NO_POOL
+        run, acknowledged = fresh("run"), {}
+        for step in [*(steps or steps_here()), None]:
+            supervisor.start({"SANDBOX_SUPERVISOR_FAULT": f"{step}:{action}"})
+            if pooled:
+                wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
+            supervisor.assert_nothing_remains()
+            self.assert_store_is_whole(supervisor, run, acknowledged)
+            for path in ("kept", f"before-{step}"):
+                acknowledged[path] = os.urandom(9)
+                supervisor.upload(run, path, acknowledged[path])
+            if step is None:
+                self.assert_ok(supervisor.run(marking(run)))
+                break
+            with self.subTest(step):
+                check(supervisor, step, marking(run), pooled and step in AHEAD_OF_TIME)
+        supervisor.assert_nothing_remains()
+
+    def assert_store_is_whole(self, supervisor, run, acknowledged):
+        for path, content in acknowledged.items():
+            self.assertEqual(supervisor.download(run, path), content)
+        paths = [artifact["path"] for artifact in supervisor.artifacts(run)]
+        halves = [[path[:-2] for path in paths if path.endswith(end)] for end in (".a", ".b")]
+        self.assertEqual(*halves, "an operation's outputs are stored all or none")
+
+    def check_failure(self, supervisor, step, request, ahead_of_time):
+        result = supervisor.run(request)
+        if ahead_of_time and result["status"] == "ok":
+            wait_for(lambda: "injected fault" in supervisor.log(), "the refill to fail")
+        elif step in CLEANUP:
+            self.assert_result(result, status="error", reason="cleanup_failed")
+            flags = result["cleanup"] | {"cgroupKilled": True}
+            self.assertIn(False, flags.values())
+            self.assert_not_reused(supervisor, result["observed"]["hostUid"])
+            return
+        else:
+            self.assert_result(result, status="error", artifacts=result["artifacts"][:1])
+            self.assert_cleaned_up(result)
+            self.assertTrue(result["message"])
+            if step in BEFORE_GO:
+                self.assert_result(result, reason="sandbox_setup_failed", startedAt=None)
+                self.assertFalse(result["stdout"] or result["artifacts"])
+        self.assert_ok(supervisor.run(exec_argv(["true"])))
+        supervisor.assert_nothing_remains()
+
+    def assert_not_reused(self, supervisor, uid):
+        for _ in range(3):
+            result = supervisor.run(exec_argv(["true"]))
+            self.assert_ok(result)
+            if "hostUid" not in result["unenforced"]:
+                self.assertNotEqual(result["observed"]["hostUid"], uid)
+
+    def check_kill(self, supervisor, step, request, ahead_of_time):
+        runs = os.open(supervisor.footprint.visible_root / "runs", os.O_RDONLY)  # a private mount
+        try:
+            answer = supervisor.submit(request, until=None)
+            self.assertEqual(supervisor.daemon.wait(), -signal.SIGKILL)
+            wait_for(lambda: not supervisor.footprint.processes(), "every sandbox to die")
+            ran = any(request["id"] in files for *_, files, _ in os.fwalk(dir_fd=runs))
+        finally:
+            os.close(runs)
+        if not ahead_of_time:
+            self.assertIsNotNone(answer.exception(), "an answer from a dead daemon")
+            if (
+                step in BEFORE_GO or step == "Collect"
+            ):  # the latter shows that a run leaves its mark
+                self.assertEqual(ran, step == "Collect")
+
+    @guest_only
+    def test_the_steps_that_the_host_lacks(self):
+        self.at_each_step("fail", self.check_failure, ["Cgroup", "RemoveCgroup"], config=NO_POOL)
+        self.at_each_step("kill", self.check_kill, ["Go", "ReleaseQuota"])
+
+    @slow_in_guest
+    def test_a_failure_at_each_step(self):
+        self.at_each_step("fail", self.check_failure)
+
+    @slow_in_guest
+    def test_a_sigkill_at_each_step(self):
+        self.at_each_step("kill", self.check_kill)
+
+    @slow_in_guest
+    def test_a_failure_at_each_step_of_a_cold_start(self):
+        self.at_each_step("fail", self.check_failure, config=NO_POOL)
+
+    @slow_in_guest
+    def test_a_sigkill_at_each_step_of_a_cold_start(self):
+        self.at_each_step("kill", self.check_kill, config=NO_POOL)
+
+    @guest_only
+    @slow_in_guest
+    def test_a_sigkill_at_each_step_on_the_image(self):
+        self.at_each_step("kill", self.check_kill, quotas=False)
+
+    @host_only
+    def test_a_supervisor_killed_at_the_gate_never_opens_it(self):
+        """bubblewrap's own gate opens on end-of-file, but not every time."""
+        supervisor = self.new_supervisor()
+        for _ in range(10):
+            supervisor.start({"SANDBOX_SUPERVISOR_FAULT": "Go:kill"})
+            supervisor.upload("run", "kept", b"")
+            self.check_kill(supervisor, "Go", marking("run"), False)
+
+
+class Accidents(Scenario):
+    def hold(self, supervisor):
+        """Starts an operation, and returns the function that lets it finish and checks it."""
+        request = bash("echo a >out; sleep 600; cat out", allow=["sleep", "cat"])
+        answer = supervisor.submit(request)
+        sleep = supervisor.wait_for_program("sleep")
+
+        def finish():
+            os.kill(sleep.pid, signal.SIGTERM)
+            self.assert_ok(answer.result(), stdout="a\n")
+            self.assert_cleaned_up(answer.result())
+            self.assert_ok(supervisor.run(exec_argv(["true"])))
+
+        return finish
+
+    def test_a_second_daemon_cannot_take_the_root_or_the_socket(self):
+        first = self.supervisor
+        finish = self.hold(first)
+        for key, taken in [("root", first.root), ("socket", first.socket)]:
+            with self.subTest(key):
+                second = self.new_supervisor(
+                    config={key: taken}, unit=[f"ReadWritePaths={first.home}"]
+                )
+                self.assertNotEqual(second.launch().wait(), 0)
+                self.assertIn(str(taken), second.log())
+        finish()
+
+    def test_a_second_daemons_crash_and_sweep_spare_the_first(self):
+        automatic_uids = {"uids": {"first": None}}
+        first, second = (self.start_supervisor(config=automatic_uids) for _ in range(2))
+        finish = self.hold(first)
+        self.hold(second)
+        uids = [daemon.wait_for_program("sleep").uid() for daemon in (first, second)]
+        self.assertEqual(uids[0] != uids[1], os.geteuid() == 0)
+        second.stop(signal.SIGKILL)
+        self.assert_ok(second.start().run(exec_argv(["true"])))
+        second.assert_nothing_remains()
+        self.assertEqual(second.stop(), 0)
+        finish()
+
+    @guest_only
+    def test_a_restart_sweeps_the_cgroups_that_no_service_manager_removed(self):
+        top = Path("/sys/fs/cgroup", fresh("scenario"))
+        top.mkdir()
+        self.addCleanup(command, "find", top, "-depth", "-type", "d", "-delete")
+        supervisor = self.start_supervisor(systemd=False, config=NO_POOL | {"cgroupRoot": top})
+        self.hold(supervisor)
+        supervisor.stop(signal.SIGKILL)
+        left = set(supervisor.footprint.leftovers())
+        self.assertLessEqual({"cgroups", "folders", "quota projects"}, left)
+        supervisor.start().assert_nothing_remains()
+        self.assert_ok(supervisor.run(exec_argv(["true"])))
+
+    @host_only
+    def test_a_parked_sandbox_that_died_is_replaced(self):
+        supervisor = self.start_supervisor()
+        wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
+        supervisor.assert_nothing_remains()
+        for process in supervisor.footprint.processes():
+            if process.parent != supervisor.pid:
+                os.kill(process.pid, signal.SIGKILL)
+        supervisor.assert_nothing_remains()
+        for _ in range(3):
+            self.assert_ok(supervisor.run(exec_argv(["true"])))

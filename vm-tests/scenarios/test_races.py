@@ -1,0 +1,153 @@
+"""Requests that meet, overload, and an idle daemon. The pool is on."""
+
+import collections
+import os
+import threading
+import time
+
+from harness import (
+    Scenario,
+    bash,
+    exec_argv,
+    fresh,
+    host_only,
+    in_background,
+    run_path,
+    slow,
+    slow_in_guest,
+    wait_for,
+)
+
+
+def together(*calls):
+    """Starts the calls at the same moment, and returns what each gave."""
+    barrier = threading.Barrier(len(calls))
+
+    def call_after_barrier(call):
+        barrier.wait()
+        return call()
+
+    answers = [in_background(call_after_barrier, call) for call in calls]
+    return [answer.result() for answer in answers]
+
+
+class Races(Scenario):
+    def cancels_spread_over_the_start(self, count):
+        supervisor = self.supervisor
+        began = time.monotonic()
+        self.run_ok(exec_argv(["true"], profile="small"))  # a cold start
+        span = time.monotonic() - began
+        for step in range(count):
+            request = exec_argv(["sleep", "600"], profile=("default", "small")[step % 2])
+            answer = supervisor.submit(request, until=None)
+            time.sleep(span * step / count)
+            self.assertIn(supervisor.cancel(request), ("cancelled", "unknown"))
+            self.assert_result(answer.result(), status="cancelled", reason="cancelled")
+            self.assert_cleaned_up(answer.result())
+
+    @slow_in_guest
+    def test_200_cancels_spread_over_the_start(self):
+        self.cancels_spread_over_the_start(200)
+
+    @host_only
+    def test_a_cancel_before_its_dispatch(self):
+        request = bash("echo ran >mark")
+        self.assertEqual(self.supervisor.cancel(request), "unknown")
+        self.assert_result(self.supervisor.run(request), status="cancelled", startedAt=None)
+        self.assertEqual(self.supervisor.artifacts(request["runId"]), [])
+
+    @host_only
+    def test_a_cancel_after_the_end(self):
+        request = bash("echo ran")
+        result = self.run_ok(request)
+        self.assertEqual([self.supervisor.cancel(request) for _ in range(2)], ["finished"] * 2)
+        self.assertEqual(self.supervisor.run(request), result)
+
+    @host_only
+    def test_a_cancel_at_the_end_agrees_with_the_result(self):
+        supervisor = self.supervisor
+        for step in range(50):
+            request = bash("echo ran >mark")
+            answer = supervisor.submit(request, until=None)
+            time.sleep(step * 0.0004)
+            said, status = supervisor.cancel(request), answer.result()["status"]
+            self.assertEqual(status, "ok" if said == "finished" else "cancelled", said)
+            self.assertEqual(len(supervisor.artifacts(request["runId"])), status == "ok")
+
+    @host_only
+    def test_the_same_dispatch_twice_at_once_runs_once(self):
+        supervisor = self.supervisor
+        for _ in range(20):
+            request = bash("echo $SRANDOM")
+            first, *others = together(*[lambda r=request: supervisor.run(r)] * 4)
+            self.assert_ok(first)
+            self.assertEqual(others, [first] * 3)
+
+    @host_only
+    def test_two_dispatches_under_one_id_at_once(self):
+        supervisor = self.supervisor
+        for _ in range(20):
+            requests = [
+                bash(f"echo {n}", run="shared", id=name) for name in [fresh("op")] for n in "ab"
+            ]
+            answers = together(*(lambda r=request: supervisor.post(r) for request in requests))
+            self.assertEqual(sorted(answer.status for answer in answers), [200, 409])
+
+    @host_only
+    def test_store_writes_against_a_delete(self):
+        supervisor, run, content = self.supervisor, fresh("run"), os.urandom(100_000)
+        for _ in range(40):
+            _, result, read, _ = together(
+                lambda: supervisor.upload(run, "put", content),
+                lambda: supervisor.run(bash("echo a >a; echo b >b", run=run)),
+                lambda: supervisor.artifact("GET", run, "put").expect(200, 404),
+                lambda: supervisor.request("DELETE", run_path(run)).expect(200, 204, 404),
+            )
+            self.assert_ok(result)
+            self.assertTrue(read.status == 404 or read.body == content)
+            stored = {
+                a["path"]: supervisor.download(run, a["path"]) for a in supervisor.artifacts(run)
+            }
+            self.assertEqual(stored.pop("put", content), content)
+            self.assertIn(stored, ({}, {"a": b"a\n", "b": b"b\n"}), "all or none")
+
+
+class Load(Scenario):
+    def test_ten_times_the_capacity(self):
+        supervisor = self.start_supervisor(
+            config={"admission": {"maxConcurrent": 4, "maxQueued": 6}}
+        )
+        requests = [exec_argv(["sleep", "600"]) for _ in range(100)]
+        answers = [in_background(supervisor.post, request) for request in requests]
+        wait_for(lambda: sum(answer.done() for answer in answers) >= 90, "90 refusals")
+        held = [r for r, answer in zip(requests, answers, strict=True) if not answer.done()]
+        for refusal in (answer.result() for answer in answers if answer.done()):
+            self.assert_refused(refusal, 503, "at_capacity")
+            self.assertGreater(int(refusal.headers["Retry-After"]), 0)
+
+        def states():
+            return collections.Counter(map(supervisor.state, held))
+
+        wait_for(lambda: states() == {"running": 4, "queued": 6}, "4 to run and 6 to wait")
+        self.assertTrue(supervisor.health()["checks"])
+        self.assertEqual([supervisor.cancel(request) for request in held], ["cancelled"] * 10)
+        self.assertEqual(sum(answer.result().status == 200 for answer in answers), 10)
+        self.assert_ok(supervisor.run(exec_argv(["true"])))
+        supervisor.assert_nothing_remains()
+
+    def sleep_on_an_idle_daemon(self, seconds):
+        """bubblewrap dies with the thread that started it, and tokio lets idle ones go at 10 s."""
+        supervisor = self.start_supervisor()
+        wait_for(supervisor.footprint.parked, "the pool to fill")
+        warm, cold = (exec_argv(["sleep", str(seconds)], profile=p) for p in ("default", "small"))
+        for result in together(lambda: supervisor.run(warm), lambda: supervisor.run(cold)):
+            self.assert_ok(result)
+            self.assertGreaterEqual(result["durationMs"], seconds * 1000)
+
+    @host_only
+    def test_sleep_outlasts_the_daemons_idle_threads(self):
+        self.sleep_on_an_idle_daemon(12)
+
+    @slow
+    def test_a_minute_of_sleep_on_an_idle_daemon(self):
+        self.sleep_on_an_idle_daemon(60)

@@ -1,0 +1,164 @@
+"""A long mixed load after which the daemon holds what it held before. See scripts/soak."""
+
+import itertools
+import os
+import random
+import threading
+import time
+from contextlib import suppress
+
+from harness import (
+    MIB,
+    Scenario,
+    artifact_read,
+    artifact_write,
+    bash,
+    deadline,
+    exec_argv,
+    fresh,
+    in_background,
+    machine,
+    run_path,
+    slow,
+    wait_for,
+)
+
+CALLERS = 4
+# The daemon must remember each id for ten minutes. Beyond that, memory has to stay flat.
+BYTES_PER_REMEMBERED_ID = 256
+MEMORY_SLACK_BYTES = 8 * MIB
+
+
+def ordinary_work(supervisor, run):
+    """Each entry is a weight, and a function that gives a dispatch and what its result holds."""
+    token = fresh("t")
+
+    def cancelled():
+        request = exec_argv(["sleep", "600"], run=run)
+        threading.Timer(0.005, supervisor.cancel, [request]).start()
+        return request, {"status": "cancelled"}
+
+    def through_the_store():
+        supervisor.upload(run, "in", token.encode())
+        request = exec_argv(["tee", "out"], run=run, stdinFrom="in", inputs=["in"])
+        return request, {"status": "ok", "stdout": token}
+
+    def read():
+        supervisor.upload(run, "in", token.encode())
+        payload = {"content": token, "encoding": "utf8", "size": len(token)}
+        return artifact_read("in", run=run), {"status": "ok", "payload": payload}
+
+    ok = {"status": "ok", "stdout": token}
+    return [
+        (40, lambda: (exec_argv(["printf", token], run=run), ok)),
+        (15, lambda: (exec_argv(["cat"], run=run, stdin=token, profile="small"), ok)),
+        (10, lambda: (bash(f"sleep 600 & printf {token}", allow=["sleep"], run=run), ok)),
+        (5, lambda: (bash("kill -9 $$", run=run), {"status": "ok", "signal": 9})),
+        (5, lambda: (artifact_write("w", token, run=run), {"status": "ok"})),
+        (5, through_the_store),
+        (5, read),
+        (5, cancelled),
+        (4, lambda: (exec_argv(["sleep", "600"], run=run, timeoutMs=10), {"status": "timeout"})),
+        (3, lambda: (exec_argv(["yes"], run=run), {"reason": "output_cap_exceeded"})),
+        (3, lambda: (artifact_read("absent", run=run), {"status": "denied"})),
+    ]
+
+
+def hostile_work(run):
+    """Bombs, for the guest alone."""
+    small = {"run": run, "profile": "small"}
+    forks = exec_argv(["perl", "-e", "1 while defined fork; exit 1"], timeoutMs=3000, **small)
+    memory = exec_argv(["tail", "/dev/zero"], limits={"memoryMaxBytes": 16 * MIB}, **small)
+    disk = exec_argv(["dd", "if=/dev/zero", "of=/tmp/f", "bs=64k"], **small)
+    inodes = bash("while : >/tmp/$((i++)); do :; done; exit 1", **small)
+    tree = "ln -s / root; mkfifo pipe; mkdir -p /tmp/$(printf 'd/%.0s' {1..150}); chmod 0 /tmp/d"
+    return [
+        (3, lambda: (forks, {"limitsHit": ["pids"]})),
+        (4, lambda: (memory, {"reason": "memory_limit_exceeded"})),
+        (4, lambda: (disk, {"reason": "workspace_quota_exceeded"})),
+        (4, lambda: (inodes, {"reason": "workspace_quota_exceeded"})),
+        (
+            4,
+            lambda: (
+                bash(tree, allow=["ln", "mkfifo", "mkdir", "chmod"], **small),
+                {"exitCode": 0},
+            ),
+        ),
+    ]
+
+
+def holdings(supervisor):
+    footprint = supervisor.footprint
+    processes = footprint.processes()
+    return {
+        "descriptors": len(os.listdir(f"/proc/{supervisor.pid}/fd")),
+        "threads": len(os.listdir(f"/proc/{supervisor.pid}/task")),
+        "processes": len(processes),
+        "zombies": sum(process.state == "Z" for process in processes),
+        "mounts": len(footprint.mounts()),
+        "cgroups": len(footprint.cgroups()),
+        "quota records": len(footprint.quota_projects()),
+        "links": len(footprint.links()),
+    }
+
+
+class Soak(Scenario):
+    def caller(self, supervisor, seed, tickets, total):
+        chance, run = random.Random(seed), fresh("run")
+        while (ticket := next(tickets)) < total:
+            work = ordinary_work(supervisor, run)
+            work += hostile_work(run) if machine.production() else []
+            weights, makers = zip(*work, strict=True)
+            request, expected = chance.choices(makers, weights)[0]()
+            result = supervisor.run(request)
+            self.assert_result(result, **expected)
+            self.assert_cleaned_up(result)
+            if chance.random() < 0.02:
+                supervisor.request("DELETE", run_path(run)).expect(200, 204, 404)
+                run = fresh("run")
+            if total >= 1000 and ticket % (total // 5) == 0:
+                print(f"  {supervisor.memory_bytes() / MIB:.1f} MiB resident", flush=True)
+
+    def load(self, supervisor, total):
+        tickets = itertools.count()
+        seeds = range(total, total + CALLERS)
+        for caller in [in_background(self.caller, supervisor, s, tickets, total) for s in seeds]:
+            caller.result()
+
+    def soak(self, total):
+        """Returns the growth in memory that remembered ids do not explain."""
+        config = {"pool": {"idleSeconds": 1}, "admission": {"resultCacheBytes": MIB}}
+        supervisor = self.start_supervisor(config=config)
+        wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
+        supervisor.assert_nothing_remains()
+        before, began = holdings(supervisor), time.monotonic()
+
+        warm_up = total // 5
+        self.load(supervisor, warm_up)
+        memory = supervisor.memory_bytes()
+        self.load(supervisor, total - warm_up)
+        seconds = time.monotonic() - began
+
+        def excess():
+            return {k: (before[k], n) for k, n in holdings(supervisor).items() if n > before[k]}
+
+        with suppress(AssertionError):
+            wait_for(lambda: not excess(), "idle threads and parked sandboxes to go")
+        self.assertEqual(excess(), {}, "(before, after)")
+        supervisor.assert_nothing_remains()
+        growth = supervisor.memory_bytes() - memory
+        print(
+            f"  {total} operations in {seconds:.0f} s; memory grew {growth / MIB:.1f} MiB;", before
+        )
+        return growth - total * min(1, 600 / seconds) * BYTES_PER_REMEMBERED_ID
+
+    def test_short(self):
+        """Too short to judge memory: the allocator is still warming up."""
+        self.soak(50 if machine.production() else 500)
+
+    @slow
+    @deadline(4 * 3600)
+    def test_full(self):
+        default = 1000 if machine.production() else 100_000
+        growth = self.soak(int(os.environ.get("SOAK_OPERATIONS") or default))
+        self.assertLess(growth, MEMORY_SLACK_BYTES)
