@@ -37,6 +37,8 @@ pub const RUN_HEADER: HeaderName = HeaderName::from_static("x-sandbox-run");
 pub const HOST_HEADER: HeaderName = HeaderName::from_static("x-sandbox-host");
 /// The builds that have a cutover record, each by the start of its id.
 pub const BUILDS_HEADER: HeaderName = HeaderName::from_static("x-sandbox-builds");
+/// The hash of the manifest that those records are for.
+pub const MANIFEST_HEADER: HeaderName = HeaderName::from_static("x-sandbox-manifest");
 
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// For an answer that runs no operation. Listing a large state takes the longest.
@@ -44,6 +46,8 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 /// For a whole upload. The supervisor gives up on one that stalls much sooner.
 pub const UPLOAD_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 pub const SMALL_BODY_MAX_BYTES: usize = 64 << 10;
+/// Of health, or a manifest with every profile's executables.
+pub const DOCUMENT_MAX_BYTES: usize = 32 << 20;
 const LINGER: Duration = Duration::from_secs(10);
 /// Parsing more than this takes long enough to hold up other connections.
 const INLINE_WORK_MAX_BYTES: usize = 256 << 10;

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use http::HeaderValue;
+use http::HeaderName;
 use serde_json::Value;
 
 use crate::build_info::build_id;
 use crate::config::Config;
+use crate::edge::{BUILDS_HEADER, MANIFEST_HEADER};
 use crate::operator::files::Watched;
 use crate::operator::records::{self, Record};
 use crate::operator::trust;
@@ -31,6 +32,7 @@ pub struct Authority {
 /// What was in force when an operation began. It is judged by that, so a change loses no result that is on its way.
 pub struct Clearance {
     verifier: Verifier,
+    manifest_hash: Digest,
     /// The records, and which of them hold. `None` in development mode.
     records: Option<(Arc<Vec<Record>>, Vec<usize>)>,
 }
@@ -54,7 +56,8 @@ impl Authority {
         if *keys == TrustedKeys::default() {
             return Err(ApiError::new(ErrorCode::CutoverMissing, "the gateway trusts no host's key; run `trust add`"));
         }
-        Ok(Clearance { verifier: self.rules.clone().with_keys(TrustedKeys::clone(&keys)), records })
+        let verifier = self.rules.clone().with_keys(TrustedKeys::clone(&keys));
+        Ok(Clearance { verifier, manifest_hash: self.manifest_hash.clone(), records })
     }
 
     fn records_that_hold(&self) -> Result<(Arc<Vec<Record>>, Vec<usize>), ApiError> {
@@ -79,10 +82,12 @@ impl Clearance {
         self.records.as_ref().map(|(records, holding)| holding.iter().map(|index| &records[*index]))
     }
 
-    /// The builds that may run an operation, for the worker to check before it does.
-    pub fn builds(&self) -> Option<HeaderValue> {
-        let builds = self.holding()?.take(BUILDS_NAMED_MAX).map(|record| records::short(&record.build_id));
-        builds.collect::<Vec<_>>().join(",").parse().ok()
+    /// The builds and the manifest that may run an operation, as headers for the worker to check before it does.
+    pub fn demands(&self) -> impl Iterator<Item = (HeaderName, String)> {
+        self.holding().into_iter().flat_map(|holding| {
+            let builds: Vec<_> = holding.take(BUILDS_NAMED_MAX).map(|one| records::short(&one.build_id)).collect();
+            [(BUILDS_HEADER, builds.join(",")), (MANIFEST_HEADER, self.manifest_hash.to_string())]
+        })
     }
 
     pub fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Rejection> {

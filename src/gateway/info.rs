@@ -13,14 +13,12 @@ use super::tenant::Caller;
 use super::upstream::read_json;
 use super::{Gateway, Shared};
 use crate::client::transport::whole;
-use crate::edge::{self, ANSWER_TIMEOUT};
+use crate::edge::{self, ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
 use crate::policy::manifest::{Manifest, Profile, split_probe};
 use crate::wire::{
     ApiError, Check, ErrorCode, Health, Keys, ManifestView, ProfileView, PublicKey, Readiness, SIGNATURE_ALGORITHM,
     SandboxPath,
 };
-
-const DOCUMENT_MAX_BYTES: usize = 32 << 20;
 
 async fn own_checks(gateway: &Gateway) -> (Vec<Check>, Option<Health>) {
     let cutover = match gateway.authority.clearance() {

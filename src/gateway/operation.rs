@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::{Method, header};
@@ -16,19 +16,18 @@ use super::clearance::Clearance;
 use super::conclusion::{Answer, Conclusion, as_recorded, bad_evidence, refused};
 use super::reply::{READER_GRACE, Reply};
 use super::tenant::Tenant;
+use super::tracking::is_in_transit;
 use super::upstream::Refusal;
 use super::{Gateway, Shared, files, internal};
 use crate::client::transport::{Lines, read_whole, whole};
-use crate::edge::{self, BODY_TIMEOUT, BUILDS_HEADER};
+use crate::edge::{self, BODY_TIMEOUT};
 use crate::http::{read_body, wants_stream};
 use crate::ledger::events::{self, Begun};
-use crate::ledger::{Event, EventType, Subject};
+use crate::ledger::{Event, Subject};
 use crate::policy::admission::{self, Verdict};
 use crate::verify::{self, Expected, Received, ReceivedHashes};
 use crate::wire::{ApiError, BODY_MAX_BYTES, Chunk, ErrorCode, NDJSON, OpState, Operation, Reason, RunId, Submitted};
 
-/// How long after `requested` a dispatch may still be on its way to the supervisor.
-const IN_TRANSIT: Duration = Duration::from_secs(10);
 const POLL_PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 /// The pauses before each attempt to record a final event.
 const RECORD_PAUSES_MS: [u64; 4] = [0, 200, 1000, 3000];
@@ -188,8 +187,7 @@ impl Job {
         let mut request = workers.request_at(Method::POST, edge::OPS, &self.subject.key().run, Some(host));
         request = request.header(header::CONTENT_TYPE, "application/json");
         request = request.header(header::ACCEPT, if self.streamed { NDJSON } else { "application/json" });
-        request =
-            self.clearance.builds().into_iter().fold(request, |request, builds| request.header(BUILDS_HEADER, builds));
+        request = self.clearance.demands().fold(request, |request, (name, value)| request.header(name, value));
         let response = workers.send(request, whole(body), limit).await?;
         let kind = response.headers().get(header::CONTENT_TYPE);
         if self.streamed && kind.is_some_and(|kind| kind.as_bytes().starts_with(NDJSON.as_bytes())) {
@@ -283,9 +281,4 @@ impl Job {
         let uses_state = self.submitted.dispatch.operation.exec().is_some_and(|args| args.state == Some(true));
         uses_state || result["artifacts"].as_array().is_some_and(|artifacts| !artifacts.is_empty())
     }
-}
-
-fn is_in_transit(event: &Event) -> bool {
-    let age = humantime::parse_rfc3339(&event.at).map(|at| SystemTime::now().duration_since(at).unwrap_or_default());
-    event.outcome.kind == EventType::Requested && age.is_ok_and(|age| age < IN_TRANSIT)
 }

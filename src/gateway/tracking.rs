@@ -1,6 +1,6 @@
 //! The routes about operations that were already sent: cancel, progress and the run's events.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use axum::Json;
 use axum::extract::{Request, State};
@@ -20,6 +20,8 @@ use crate::wire::{
     ApiError, CancelAnswer, CancelScope, CancelState, ErrorCode, OpId, OpKey, OpState, OpStatus, OrgId, RunId, RunKey,
 };
 
+/// How long after `requested` a dispatch may still be on its way to the supervisor.
+const IN_TRANSIT: Duration = Duration::from_secs(10);
 const PAGE_MAX: i64 = 1000;
 /// How many runs a cancel that names none is looked for in.
 const SEARCHED_RUNS_MAX: i64 = 64;
@@ -53,6 +55,11 @@ impl Gateway {
         let key = key.clone();
         Ok(self.ledger.read(move |ledger| events::latest(ledger, &key)).await?)
     }
+}
+
+pub fn is_in_transit(event: &Event) -> bool {
+    let age = humantime::parse_rfc3339(&event.at).map(|at| SystemTime::now().duration_since(at).unwrap_or_default());
+    event.outcome.kind == EventType::Requested && age.is_ok_and(|age| age < IN_TRANSIT)
 }
 
 /// The run that a cancel without one means: the only one where the id is open, or else any that had it.
@@ -134,6 +141,7 @@ pub async fn progress(State(gateway): Shared, tenant: Tenant, params: Params) ->
             }
             (_, Some(_)) => return Err(Refusal::expired().into()),
             (Some((state @ (OpState::Queued | OpState::Running), _)), None) => return status(state, None),
+            (None, None) if is_in_transit(&event) => return status(OpState::Queued, None),
             _ if is_requested => tokio::time::sleep(RECORDING_POLLS.1).await,
             _ => break,
         }

@@ -22,7 +22,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::client::transport::{run_route, streamed, whole};
 use crate::config::Config;
 use crate::edge::listen::Listener;
-use crate::edge::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, BUILDS_HEADER, FileRequest, HOST_HEADER, RUN, relay};
+use crate::edge::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, FileRequest, HOST_HEADER, RUN, relay};
 use crate::http::{Params, read_body, read_body_within, wants_stream, with_fallbacks};
 use crate::operator::files::Watched;
 use crate::operator::{records, tokens};
@@ -30,7 +30,7 @@ use crate::wire::{
     ApiError, BODY_MAX_BYTES, CancelScope, Check, DEFAULT_TIMEOUT_MS, Digest, ErrorCode, NDJSON, OpId, Readiness,
     check_id,
 };
-use supervisor::Supervisor;
+use supervisor::{Identity, Supervisor};
 
 /// Added to an operation's own deadline, for the wait in the supervisor's queue.
 const QUEUE_ALLOWANCE: Duration = Duration::from_secs(3600);
@@ -120,7 +120,7 @@ async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, A
     };
     let body = read_body_within(body, BODY_MAX_BYTES, BODY_TIMEOUT, reserve).await?;
     let timeout_ms = edge::parse_dispatch(&body)?.dispatch.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS);
-    check_build(&worker, &head.headers).await?;
+    check_demands(&worker, &head.headers).await?;
     let accept = if wants_stream(&head.headers) { NDJSON } else { JSON };
     let request = worker.supervisor.request(Method::POST, edge::OPS);
     let request = request.header(header::CONTENT_TYPE, JSON).header(header::ACCEPT, accept);
@@ -128,17 +128,18 @@ async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, A
     Ok(relay(worker.supervisor.send(request, body, Duration::from_millis(timeout_ms) + QUEUE_ALLOWANCE).await?, ()))
 }
 
-/// Keeps a gateway's operation from running on a build whose results that gateway would refuse.
-async fn check_build(worker: &Worker, headers: &HeaderMap) -> Result<(), ApiError> {
-    let Some(approved) = headers.get(BUILDS_HEADER) else { return Ok(()) };
-    let build = worker.supervisor.build_id().await?;
-    if approved.to_str().is_ok_and(|approved| approved.split(',').any(|one| one == records::short(&build))) {
+/// Keeps a gateway's operation from running where that gateway would refuse the result.
+async fn check_demands(worker: &Worker, headers: &HeaderMap) -> Result<(), ApiError> {
+    let Some(approved) = headers.get(edge::BUILDS_HEADER) else { return Ok(()) };
+    let Identity { build, manifest } = worker.supervisor.identity().await?;
+    let unknown = if !approved.to_str().is_ok_and(|all| all.split(',').any(|one| one == records::short(&build))) {
+        format!("the host runs the build {build}, which has no cutover record")
+    } else if headers.get(edge::MANIFEST_HEADER).is_some_and(|wanted| wanted != manifest.as_str()) {
+        format!("the host has the manifest {manifest}, which is not the gateway's")
+    } else {
         return Ok(());
-    }
-    Err(ApiError::new(
-        ErrorCode::CutoverMissing,
-        format!("the host runs the build {build}, which has no cutover record"),
-    ))
+    };
+    Err(ApiError::new(ErrorCode::CutoverMissing, unknown))
 }
 
 async fn cancel(State(worker): Shared, params: Params, request: Request) -> Result<Response, ApiError> {

@@ -6,21 +6,27 @@ use std::time::Duration;
 
 use http::{Method, Response};
 use hyper::body::Incoming;
+use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use crate::client::transport::{Body, Endpoint, Transport, read_whole, whole};
-use crate::edge::{ANSWER_TIMEOUT, HEALTH};
+use crate::edge::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES, HEALTH, MANIFEST};
 use crate::wire::{ApiError, Digest, ErrorCode, Health};
-
-const HEALTH_MAX_BYTES: usize = 1 << 20;
 
 /// A socket file's inode and the time it was made. A restarted supervisor makes a new one.
 type Instance = (u64, i64, i64);
 
+/// What is serving.
+#[derive(Clone)]
+pub struct Identity {
+    pub build: Digest,
+    pub manifest: Digest,
+}
+
 pub struct Supervisor {
     socket: PathBuf,
     transport: Transport,
-    build: Mutex<Option<(Instance, Digest)>>,
+    identity: Mutex<Option<(Instance, Identity)>>,
 }
 
 fn away() -> ApiError {
@@ -34,7 +40,7 @@ fn lost() -> ApiError {
 impl Supervisor {
     pub fn new(socket: PathBuf) -> anyhow::Result<Self> {
         let transport = Transport::new(Endpoint::Unix(socket.clone()), None, None).map_err(anyhow::Error::msg)?;
-        Ok(Self { socket, transport, build: Mutex::default() })
+        Ok(Self { socket, transport, identity: Mutex::default() })
     }
 
     pub fn request(&self, method: Method, route: &str) -> http::request::Builder {
@@ -58,22 +64,32 @@ impl Supervisor {
         tokio::net::UnixStream::connect(&self.socket).await.map(drop).map_err(|_| away())
     }
 
-    pub async fn health(&self) -> Result<Health, ApiError> {
+    async fn read<T: DeserializeOwned>(&self, route: &str) -> Result<T, ApiError> {
         let answer =
-            self.send(self.request(Method::GET, HEALTH), whole(""), ANSWER_TIMEOUT).await.map_err(|_| away())?;
-        let body = read_whole(answer.into_body(), HEALTH_MAX_BYTES).await.map_err(|_| away())?;
+            self.send(self.request(Method::GET, route), whole(""), ANSWER_TIMEOUT).await.map_err(|_| away())?;
+        let body = read_whole(answer.into_body(), DOCUMENT_MAX_BYTES).await.map_err(|_| away())?;
         serde_json::from_slice(&body).map_err(|_| away())
     }
 
-    /// The build that is serving. It is asked once for each start of the supervisor.
-    pub async fn build_id(&self) -> Result<Digest, ApiError> {
+    pub async fn health(&self) -> Result<Health, ApiError> {
+        self.read(HEALTH).await
+    }
+
+    /// It is asked once for each start of the supervisor.
+    pub async fn identity(&self) -> Result<Identity, ApiError> {
+        #[derive(serde::Deserialize)]
+        struct Manifest {
+            hash: Digest,
+        }
+
         let socket = std::fs::metadata(&self.socket).map_err(|_| away())?;
         let instance = (socket.ino(), socket.ctime(), socket.ctime_nsec());
-        let mut known = self.build.lock().await;
-        if let Some((_, build)) = known.as_ref().filter(|(seen, _)| *seen == instance) {
-            return Ok(build.clone());
+        let mut known = self.identity.lock().await;
+        if let Some((_, identity)) = known.as_ref().filter(|(seen, _)| *seen == instance) {
+            return Ok(identity.clone());
         }
         let build = self.health().await?.supervisor_build_id.ok_or_else(away)?;
-        Ok(known.insert((instance, build)).1.clone())
+        let manifest = self.read::<Manifest>(MANIFEST).await?.hash;
+        Ok(known.insert((instance, Identity { build, manifest })).1.clone())
     }
 }

@@ -4,6 +4,7 @@ import json
 import shutil
 
 from harness import Scenario, bash, cli, host_only, machine, needs, run_path
+from harness.settings import merged
 from harness.signing_worker import ASSETS, digest
 from harness.site import Site, build_id
 
@@ -155,6 +156,14 @@ class DevelopmentHost(Scenario):
         done = site.cli("cutover", "check", "--worker", worker.url, site.config_file)
         self.assertEqual(done.returncode, 1)
         self.assertIn("smoke (failed)", done.stderr)
+
+    def test_nothing_is_sent_to_a_host_with_another_manifest(self):
+        site = Site(self, merged(self.supervisor.manifest, {"profiles": {"small": None}}))
+        worker = site.start_worker(self.supervisor)
+        site.cut_over()
+        response = site.start_gateway(worker.url).post(sent := bash("true"))
+        self.assertIn("manifest", self.assert_refused(response, 503, "cutover_missing")["message"])
+        self.assertIsNone(self.supervisor.state(sent))
 
     def test_a_production_gateway_refuses_its_results(self):
         site = Site(self, self.supervisor.manifest)

@@ -192,6 +192,29 @@ class Gateway(Scenario):
 
 
 @host_only
+class HostLimits(Scenario):
+    settings = {
+        "config": {"store": {"runMaxBytes": MIB}},
+        "profiles": {"default": {"limits": {"streamMaxBytes": 100_000}}},
+    }
+
+    def test_a_hosts_refusal_reaches_a_caller_who_is_still_sending(self):
+        _, _, gateway = open_site(self, self.supervisor)
+        for body in (b"x" * 20 * MIB, iter([b"x" * MIB] * 20)):
+            self.assert_refused(gateway.artifact("PUT", "r", "big", body), 507, "store_full")
+
+    def test_a_capped_stream_verifies_whether_it_is_cut_or_killed(self):
+        _, _, gateway = open_site(self, self.supervisor)
+        flood = r"printf '\xff%300000s'; printf %300000s >&2"
+        *chunks, last = gateway.stream(sent := bash(flood, onOutputCap="truncate"))
+        self.assertTrue(chunks)
+        self.assert_ok(last["result"], truncated=True)
+        self.assertEqual(gateway.run(sent), last["result"])
+        *_, last = gateway.stream(bash(flood))
+        self.assertEqual(last["result"]["reason"], "output_cap_exceeded")
+
+
+@host_only
 class Tenants(Scenario):
     def setUp(self):
         greedy = {"maxConcurrent": 2, "storeMaxBytes": MIB}

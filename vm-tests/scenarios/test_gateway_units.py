@@ -2,7 +2,7 @@
 
 import json
 
-from harness import ORG, Scenario, bash, deadline, guest_only, kernel, machine, slow
+from harness import ORG, Scenario, bash, deadline, guest_only, kernel, machine
 from harness.network import NetworkScenario
 from harness.site import SOCKET_GROUP, Site, assert_statuses_map, make_users
 
@@ -33,7 +33,6 @@ class UnderTheUnits(Scenario):
 
 
 @guest_only
-@slow
 class Acceptance(NetworkScenario):
     @deadline(1500)
     def test_the_whole_matrix_passes_with_nothing_skipped(self):
