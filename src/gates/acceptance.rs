@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use http::Method;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::audit::{self, Exemption};
 use super::matrix::{self, CANARY};
@@ -14,6 +13,7 @@ use crate::client::transport::{read_whole, run_route, whole};
 use crate::ledger::{Entry, EventType};
 use crate::operator::files;
 use crate::operator::records::{self, Assets};
+use crate::selftest::{self, Group};
 use crate::verify::{self, Expected, Verifier};
 use crate::wire::{Digest, OrgId};
 
@@ -41,8 +41,8 @@ pub struct Record {
     pub supervisor_build_id: Option<Digest>,
     pub assets: Assets,
     pub findings: Vec<Finding>,
-    /// The reports of the battery and the audit, and the run's events.
-    pub selftest: Option<Value>,
+    /// What the battery found of each denied system call.
+    pub calls: Vec<selftest::Finding>,
     pub audit: Option<audit::Report>,
     pub events: Vec<Entry>,
 }
@@ -53,6 +53,7 @@ pub async fn run(options: &Options, progress: &mut dyn FnMut(&Finding)) -> anyho
     let mut trial = Trial::new(client.new_run(options.org.as_str())?, progress);
     let mut record = Record { schema_version: RECORD_VERSION, development: options.development, ..Record::default() };
     matrix::run(&mut trial).await;
+    trial.check("denied calls", async |trial| denied_calls(trial, &mut record).await).await;
     trial.check("cleanup", cleanup).await;
     trial.check("evidence schema", async |trial| schema(trial, options)).await;
     trial.check("ledger", async |trial| ledger(trial, &options.service, &mut record).await).await;
@@ -65,6 +66,18 @@ pub async fn run(options: &Options, progress: &mut dyn FnMut(&Finding)) -> anyho
     let holds = |verdict| verdict == Verdict::Passed || (verdict == Verdict::Skipped && options.allow_skipped);
     let passed = trial.findings.iter().all(|finding| holds(finding.verdict));
     Ok(Record { passed, recorded_at: files::now(), findings: trial.findings, ..record })
+}
+
+async fn denied_calls(trial: &Trial<'_>, record: &mut Record) -> anyhow::Result<String> {
+    let options =
+        selftest::Options { org: trial.run.key().org.to_string(), only: vec![Group::Calls], ..Default::default() };
+    record.calls = selftest::run(trial.run.client(), &options, |_| {}).await?.findings;
+    record.calls.retain(|finding| finding.id.starts_with("calls"));
+    ensure!(!record.calls.is_empty(), "the battery tried no call");
+    match record.calls.iter().find(|finding| !finding.verdict.passes()) {
+        Some(finding) => bail!("{} is {}: {}", finding.id, finding.verdict.words(), finding.evidence),
+        None => Ok(format!("the battery's {} probes held", record.calls.len())),
+    }
 }
 
 async fn cleanup(trial: &mut Trial<'_>) -> anyhow::Result<String> {
