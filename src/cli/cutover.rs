@@ -177,6 +177,10 @@ impl Cutover {
     /// True if the three checks pass, whether or not the people's gates are there yet.
     fn check(&self, target: &smoke::Target, pins_from_smoke: bool, scope: &audit::Scope) -> anyhow::Result<bool> {
         ensure!(self.build == build_id(), "a build checks only itself; run the other build's program");
+        // A check that cannot run must not leave an earlier pass standing.
+        for gate in [Gate::Audit, Gate::Smoke, Gate::Selftest] {
+            Attestation::withdraw(&self.config.control_dir, &self.build, gate)?;
+        }
         let smoke = || {
             let report = target.smoke(&self.config, &mut |finding| drop(print(format!("{finding}\n"))))?;
             let is_own = report.supervisor_build_id.as_ref().is_none_or(|build| *build == self.build);

@@ -35,10 +35,8 @@ pub const READY: &str = "/ready";
 pub const RUN_HEADER: HeaderName = HeaderName::from_static("x-sandbox-run");
 /// In a request, the worker that must serve it. In an answer, the worker that did.
 pub const HOST_HEADER: HeaderName = HeaderName::from_static("x-sandbox-host");
-/// The builds that have a cutover record, each by the start of its id.
-pub const BUILDS_HEADER: HeaderName = HeaderName::from_static("x-sandbox-builds");
-/// The hash of the manifest that those records are for.
-pub const MANIFEST_HEADER: HeaderName = HeaderName::from_static("x-sandbox-manifest");
+/// The fingerprints of the gateway's cutover records, with commas between.
+pub const RECORDS_HEADER: HeaderName = HeaderName::from_static("x-sandbox-records");
 
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// For an answer that runs no operation. Listing a large state takes the longest.

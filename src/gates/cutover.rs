@@ -46,6 +46,11 @@ pub fn record_report(control_dir: &Path, gate: Gate, report: &[u8]) -> anyhow::R
         _ => ensure!(summary.files.is_some(), foreign()),
     }
     let build = summary.supervisor_build_id.with_context(|| format!("{name} reached no supervisor"))?;
+    let earlier = Record::gather(control_dir, &build)?;
+    if gate == Gate::Smoke && earlier.assets().is_some_and(|assets| *assets != summary.assets) {
+        // A selftest does not name its assets, so it lasts only as long as smoke sees the same ones.
+        Attestation::withdraw(control_dir, &build, Gate::Selftest)?;
+    }
     let path = records::build_folder(control_dir, &build).join("reports").join(format!("{name}.json"));
     files::replace(&path, report, files::PUBLIC)?;
     let attestation = Attestation::new(gate, build, summary.passed, Digest::of(report).to_string(), summary.assets);
@@ -80,7 +85,9 @@ pub fn record_pins(config: &Config, build: &Digest, from_smoke: bool) -> anyhow:
     let mut pins = if from_smoke { seen.clone() } else { Assets::new() };
     pins.extend(configured(&config.pins));
     let example = |name: &&str| format!("{name} = \"{}\"", seen.get(*name).map_or("sha256:…", Digest::as_str));
-    let lacking: Vec<String> = REQUIRED_PINS.iter().filter(|name| !pins.contains_key(**name)).map(example).collect();
+    let lists = ["seccompBase", "seccompExecArgv", "seccompBrowserAction"];
+    let required = REQUIRED_PINS.iter().chain(lists.iter().filter(|_| config.seccomp_dir.is_some()));
+    let lacking: Vec<String> = required.filter(|name| !pins.contains_key(**name)).map(example).collect();
     ensure!(lacking.is_empty(), "the configuration's [pins] lacks {}", lacking.join(" and "));
     let source = if from_smoke { "as smoke found them" } else { "from the configuration" };
     Attestation::new(Gate::Pins, build.clone(), true, source.to_owned(), pins).save(&config.control_dir)

@@ -3,12 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use http::HeaderName;
 use serde_json::Value;
 
 use crate::build_info::build_id;
 use crate::config::Config;
-use crate::edge::{BUILDS_HEADER, MANIFEST_HEADER};
 use crate::operator::files::Watched;
 use crate::operator::records::{self, Record};
 use crate::operator::trust;
@@ -17,7 +15,7 @@ use crate::verify::{Expected, Rejection, Rule, TrustedKeys, Verifier};
 use crate::wire::{ApiError, Digest, ErrorCode, OperationResult};
 
 /// Keeps the header well within what HAProxy takes.
-const BUILDS_NAMED_MAX: usize = 128;
+const RECORDS_NAMED_MAX: usize = 128;
 
 pub struct Authority {
     development: bool,
@@ -32,7 +30,6 @@ pub struct Authority {
 /// What was in force when an operation began. It is judged by that, so a change loses no result that is on its way.
 pub struct Clearance {
     verifier: Verifier,
-    manifest_hash: Digest,
     /// The records, and which of them hold. `None` in development mode.
     records: Option<(Arc<Vec<Record>>, Vec<usize>)>,
 }
@@ -57,7 +54,7 @@ impl Authority {
             return Err(ApiError::new(ErrorCode::CutoverMissing, "the gateway trusts no host's key; run `trust add`"));
         }
         let verifier = self.rules.clone().with_keys(TrustedKeys::clone(&keys));
-        Ok(Clearance { verifier, manifest_hash: self.manifest_hash.clone(), records })
+        Ok(Clearance { verifier, records })
     }
 
     fn records_that_hold(&self) -> Result<(Arc<Vec<Record>>, Vec<usize>), ApiError> {
@@ -82,12 +79,9 @@ impl Clearance {
         self.records.as_ref().map(|(records, holding)| holding.iter().map(|index| &records[*index]))
     }
 
-    /// The builds and the manifest that may run an operation, as headers for the worker to check before it does.
-    pub fn demands(&self) -> impl Iterator<Item = (HeaderName, String)> {
-        self.holding().into_iter().flat_map(|holding| {
-            let builds: Vec<_> = holding.take(BUILDS_NAMED_MAX).map(|one| records::short(&one.build_id)).collect();
-            [(BUILDS_HEADER, builds.join(",")), (MANIFEST_HEADER, self.manifest_hash.to_string())]
-        })
+    /// What a host must be to run an operation, for its worker to check before it does.
+    pub fn fingerprints(&self) -> Option<String> {
+        Some(self.holding()?.take(RECORDS_NAMED_MAX).map(Record::fingerprint).collect::<Vec<_>>().join(","))
     }
 
     pub fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Rejection> {

@@ -28,13 +28,13 @@ const REMEASURE_PAUSE: Duration = Duration::from_secs(1);
 const REMEASURED_RUNS_MAX: i64 = 32;
 
 impl Gateway {
-    async fn host_of(&self, run: &RunKey) -> Result<Option<String>, ApiError> {
+    pub(super) async fn host_of(&self, run: &RunKey) -> Result<Option<String>, ApiError> {
         let run = run.clone();
         Ok(self.ledger.read(move |ledger| runs::host_of(ledger, &run)).await?)
     }
 
     /// The run's host. A run that has none gets one now.
-    pub(super) async fn place(&self, run: &RunKey) -> Result<String, ApiError> {
+    async fn place(&self, run: &RunKey) -> Result<String, ApiError> {
         if let Some(host) = self.host_of(run).await? {
             return Ok(host);
         }
@@ -96,7 +96,9 @@ pub fn store_limit(gateway: &Gateway, org: &Org) -> ApiError {
 /// An upload's claim on the org's store, until a measurement has counted it.
 struct Claim {
     org: Arc<Org>,
+    /// The org's store and its `uploaded`, when the upload began.
     stored: u64,
+    uploaded: u64,
     claimed: AtomicU64,
     overran: AtomicBool,
 }
@@ -107,15 +109,17 @@ impl Claim {
         let bytes = bytes.saturating_add(FILE_OVERHEAD_BYTES).min(RUN_MAX_BYTES);
         let more = bytes.saturating_sub(self.claimed.fetch_max(bytes, Relaxed));
         let uploading = self.org.uploading.fetch_add(more, Relaxed) + more;
-        let fits = more == 0 || self.stored + uploading <= self.org.allowance.store_max_bytes;
+        let stored = self.stored + (self.org.uploaded.load(Relaxed) - self.uploaded);
+        let fits = more == 0 || stored + uploading <= self.org.allowance.store_max_bytes;
         self.overran.fetch_or(!fits, Relaxed);
         fits
     }
 
     async fn take(gateway: &Gateway, org: &Arc<Org>, bytes: u64) -> Result<Self, ApiError> {
         loop {
+            let uploaded = org.uploaded.load(Relaxed);
             let stored = gateway.stored_bytes(org).await?;
-            let claim = Self { org: org.clone(), stored, claimed: 0.into(), overran: false.into() };
+            let claim = Self { org: org.clone(), stored, uploaded, claimed: 0.into(), overran: false.into() };
             if claim.raise_to(bytes) {
                 return Ok(claim);
             }
@@ -183,6 +187,9 @@ async fn forward(gateway: Arc<Gateway>, transfer: Transfer, request: Request) ->
     let answer = gateway.workers.send(file.with_length(request), body, file.timeout()).await;
     if let Some(host) = host.filter(|_| !file.method.is_safe()) {
         measure(&gateway, &file.run, &host).await;
+    }
+    if let Some(claim) = claim.as_ref().filter(|_| answer.is_ok()) {
+        claim.org.uploaded.fetch_add(claim.claimed.load(Relaxed), Relaxed);
     }
     if let Some(claim) = claim.filter(|claim| claim.overran.load(Relaxed)) {
         return Err(store_limit(&gateway, &claim.org));

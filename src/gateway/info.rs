@@ -9,6 +9,7 @@ use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use super::conclusion::bad_evidence;
+use super::reply::paced;
 use super::tenant::Caller;
 use super::upstream::read_json;
 use super::{Gateway, Shared};
@@ -93,12 +94,9 @@ fn view_of(manifest: &Manifest, profile: &Profile, on_host: Option<ProfileView>)
 }
 
 /// The hash is still that of the whole manifest, as results carry it.
-pub async fn manifest(
-    State(gateway): Shared,
-    Extension(caller): Extension<Caller>,
-) -> Result<Json<ManifestView>, ApiError> {
+pub async fn manifest(State(gateway): Shared, Extension(caller): Extension<Caller>) -> Result<Response, ApiError> {
     gateway.authority.clearance()?;
-    let (_lane, own) = (caller.enter().await?, &gateway.manifest);
+    let (lane, own) = (caller.enter().await?, &gateway.manifest);
     let request = gateway.workers.request(Method::GET, edge::MANIFEST);
     let mut on_host: ManifestView = gateway.workers.ask(request, whole(""), DOCUMENT_MAX_BYTES).await?;
     if on_host.hash != own.hash {
@@ -117,7 +115,8 @@ pub async fn manifest(
         runtimes.retain(|name, _| matches!(caller, Caller::Operator) || shown.values().any(|one| one.runtime == *name));
     }
     let views = shown.into_iter().map(|(name, one)| (name.clone(), view_of(own, one, on_host.profiles.remove(name))));
-    Ok(Json(ManifestView { manifest: written, hash: own.hash.clone(), profiles: views.collect() }))
+    let view = ManifestView { manifest: written, hash: own.hash.clone(), profiles: views.collect() };
+    Ok(paced(Json(view), lane).await)
 }
 
 /// The keys that the gateway trusts, not the ones that a worker offers.

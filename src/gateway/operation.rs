@@ -69,8 +69,8 @@ pub async fn dispatch(State(gateway): Shared, tenant: Tenant, request: Request) 
         };
         let answer = answer.unwrap_or_else(refused);
         job.gateway.metrics.answered(&job.tenant.org.id, &answer, started.elapsed());
-        drop((slot, job));
-        reply.end(answer).await;
+        drop(job);
+        reply.end(answer, slot).await;
     }));
     response.await.map_err(|_| internal())
 }
@@ -187,7 +187,9 @@ impl Job {
         let mut request = workers.request_at(Method::POST, edge::OPS, &self.subject.key().run, Some(host));
         request = request.header(header::CONTENT_TYPE, "application/json");
         request = request.header(header::ACCEPT, if self.streamed { NDJSON } else { "application/json" });
-        request = self.clearance.demands().fold(request, |request, (name, value)| request.header(name, value));
+        if let Some(fingerprints) = self.clearance.fingerprints() {
+            request = request.header(edge::RECORDS_HEADER, fingerprints);
+        }
         let response = workers.send(request, whole(body), limit).await?;
         let kind = response.headers().get(header::CONTENT_TYPE);
         if self.streamed && kind.is_some_and(|kind| kind.as_bytes().starts_with(NDJSON.as_bytes())) {
@@ -255,7 +257,9 @@ impl Job {
         if outcome.code == Some(ErrorCode::BadEvidence) {
             tracing::error!(%org, %run, %id, host, rule = outcome.reason, "a worker's result does not verify");
         }
-        for pause in RECORD_PAUSES_MS {
+        // A commit may succeed unseen. If it freed the id, a second one could close the caller's next attempt.
+        let attempts = if outcome.dispatched { RECORD_PAUSES_MS.len() } else { 1 };
+        for pause in RECORD_PAUSES_MS.into_iter().take(attempts) {
             if pause > 0 {
                 sleep(Duration::from_millis(pause)).await;
             }
@@ -265,7 +269,7 @@ impl Job {
             if outcome.evidence.is_some() && stands.evidence != outcome.evidence {
                 return Err(as_recorded(&stands));
             }
-            if self.may_have_stored(&answer) {
+            if outcome.dispatched && self.may_have_stored(&answer) {
                 files::measure(&self.gateway, &self.subject.key().run, host).await;
             }
             return Ok(answer);
@@ -277,7 +281,7 @@ impl Job {
     }
 
     fn may_have_stored(&self, answer: &Answer) -> bool {
-        let Some(result) = answer.as_ref().map_or_else(|error| error.result.as_ref(), Some) else { return false };
+        let Some(result) = answer.as_ref().map_or_else(|error| error.result.as_ref(), Some) else { return true };
         let uses_state = self.submitted.dispatch.operation.exec().is_some_and(|args| args.state == Some(true));
         uses_state || result["artifacts"].as_array().is_some_and(|artifacts| !artifacts.is_empty())
     }

@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use serde_json::json;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::conclusion::Answer;
@@ -17,6 +17,27 @@ use crate::wire::NDJSON;
 
 /// How long after the operation's own deadline a reader may still hold things up.
 pub const READER_GRACE: Duration = Duration::from_secs(30);
+const PIECE_BYTES: usize = 64 << 10;
+
+/// Hands a whole answer over in pieces, and keeps `held` until the last. So answers that nobody reads count against
+/// their org's limits, and one that has been read no longer does.
+pub async fn paced(answer: impl IntoResponse, held: impl Send + 'static) -> Response {
+    let (mut head, body) = answer.into_response().into_parts();
+    let whole = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+    if whole.len() <= PIECE_BYTES {
+        return Response::from_parts(head, whole.into());
+    }
+    head.headers.insert(header::CONTENT_LENGTH, whole.len().into());
+    let mut unsent = Some((whole, held));
+    let pieces = std::iter::from_fn(move || {
+        let (mut rest, held) = unsent.take()?;
+        // A copy, because a slice would keep all of the answer alive.
+        let piece = Bytes::copy_from_slice(&rest.split_to(rest.len().min(PIECE_BYTES)));
+        unsent = (!rest.is_empty()).then_some((rest, held));
+        Some(Ok::<_, Infallible>(piece))
+    });
+    Response::from_parts(head, Body::from_stream(futures_util::stream::iter(pieces)))
+}
 
 pub struct Reply {
     state: State,
@@ -58,22 +79,33 @@ impl Reply {
         }
     }
 
-    /// A reader that is too slow loses the rest, and its stream ends without a result.
     pub async fn send_line(&mut self, mut line: Vec<u8>) {
-        let State::Streaming(lines) = &self.state else { return };
         line.push(b'\n');
+        self.send(line).await;
+    }
+
+    /// A reader that is too slow loses the rest, and its stream ends without a result.
+    async fn send(&mut self, piece: Vec<u8>) {
+        let State::Streaming(lines) = &self.state else { return };
         let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + self.patience);
-        if !matches!(timeout_at(deadline, lines.send(line.into())).await, Ok(Ok(()))) {
+        if !matches!(timeout_at(deadline, lines.send(piece.into())).await, Ok(Ok(()))) {
             self.state = State::Gone;
         }
     }
 
-    pub async fn end(mut self, answer: Answer) {
+    /// `slot` is given back just before the answer's last bytes go.
+    pub async fn end(mut self, answer: Answer, slot: OwnedSemaphorePermit) {
         if let State::Waiting(head) = self.state {
-            return drop(head.send(answer.map(Json).map_err(|error| *error).into_response()));
+            return drop(head.send(paced(answer.map(Json).map_err(|error| *error), slot).await));
         }
-        let line = answer.map_or_else(|error| json!(error), |result| json!({"result": result}));
+        let line = answer.map_or_else(|error| json!(error), |result| json!({"result": result})).to_string();
         self.deadline = Some(Instant::now() + READER_GRACE);
-        self.send_line(line.to_string().into_bytes()).await;
+        let mut pieces = line.as_bytes().chunks(PIECE_BYTES);
+        let last = pieces.next_back().unwrap_or_default();
+        for piece in pieces {
+            self.send(piece.to_vec()).await;
+        }
+        drop(slot);
+        self.send_line(last.to_vec()).await;
     }
 }

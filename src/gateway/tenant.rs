@@ -30,6 +30,8 @@ pub struct Org {
     pub requests: Lane,
     /// The bytes of uploads that no measurement has counted yet.
     pub uploading: AtomicU64,
+    /// The bytes of all uploads so far, by which one in progress sees those that finished meanwhile.
+    pub uploaded: AtomicU64,
     /// When its store was last measured again because it seemed full.
     pub remeasured: Mutex<Option<Instant>>,
 }
@@ -56,6 +58,7 @@ impl Org {
             listings: lane(LISTINGS_AT_ONCE),
             requests: lane(slots * REQUESTS_PER_SLOT),
             uploading: AtomicU64::new(0),
+            uploaded: AtomicU64::new(0),
             remeasured: Mutex::default(),
         }
     }

@@ -5,9 +5,11 @@ use std::time::{Duration, SystemTime};
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{Method, Uri, header};
+use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::conclusion::{as_recorded, bad_evidence};
+use super::reply::paced;
 use super::tenant::Tenant;
 use super::upstream::Refusal;
 use super::{Gateway, Shared};
@@ -97,14 +99,14 @@ pub async fn cancel(
     let request = match run_id.clone().map(|run| OpKey::new(RunKey::new(org.clone(), run), id.clone())) {
         None => gateway.workers.request(Method::POST, &route),
         Some(key) => {
-            // Without the ledger the run's hash still finds its host, unless the fleet has changed.
+            // For a new run, or without the ledger, the run's hash finds its host unless the fleet has changed.
             let host = match gateway.latest(&key).await {
                 Ok(Some(event)) if event.outcome.dispatched && !event.outcome.is_open() => {
                     let was_cancelled = event.outcome.kind == EventType::Cancelled;
                     let state = if was_cancelled { CancelState::Cancelled } else { CancelState::Finished };
                     return Ok(Json(CancelAnswer { id, state }));
                 }
-                Ok(_) => Some(gateway.place(&key.run).await?),
+                Ok(_) => gateway.host_of(&key.run).await.unwrap_or_default(),
                 Err(_) => None,
             };
             gateway.workers.request_at(Method::POST, &route, &key.run, host.as_deref())
@@ -116,15 +118,20 @@ pub async fn cancel(
     Ok(Json(CancelAnswer { id, state: answer.state }))
 }
 
-/// A result is shown only if it is the very one that the ledger recorded.
-pub async fn progress(State(gateway): Shared, tenant: Tenant, params: Params) -> Result<Json<OpStatus>, ApiError> {
+pub async fn progress(State(gateway): Shared, tenant: Tenant, params: Params) -> Result<Response, ApiError> {
     let key = OpKey::new(params.run()?, params.get("id")?);
     tenant.must_be(&key.run.org)?;
-    let (clearance, _lane) = (gateway.authority.clearance()?, tenant.org.requests.enter().await?);
+    let lane = tenant.org.requests.enter().await?;
+    Ok(paced(status_of(&gateway, &key).await?, lane).await)
+}
+
+/// A result is shown only if it is the very one that the ledger recorded.
+async fn status_of(gateway: &Gateway, key: &OpKey) -> Result<Json<OpStatus>, ApiError> {
+    let clearance = gateway.authority.clearance()?;
     let status = |state, result| Ok(Json(OpStatus { id: key.id.clone(), state, result }));
     let unknown = || ApiError::new(ErrorCode::NotFound, "this run has no such operation");
     for _ in 0..RECORDING_POLLS.0 {
-        let event = gateway.latest(&key).await?.ok_or_else(unknown)?;
+        let event = gateway.latest(key).await?.ok_or_else(unknown)?;
         let is_requested = event.outcome.kind == EventType::Requested;
         if !is_requested && event.outcome.evidence.is_none() && !event.outcome.is_open() {
             return status(OpState::Finished, None);
@@ -165,15 +172,15 @@ fn page_of(uri: &Uri) -> Result<(i64, i64), ApiError> {
 }
 
 /// `{"events": […], "next": …}`, where `next` is the `after` of the following page, or null.
-pub async fn events(State(gateway): Shared, tenant: Tenant, params: Params, uri: Uri) -> Result<Json<Value>, ApiError> {
+pub async fn events(State(gateway): Shared, tenant: Tenant, params: Params, uri: Uri) -> Result<Response, ApiError> {
     let (run, (after, limit)) = (params.run()?, page_of(&uri)?);
     tenant.must_be(&run.org)?;
     gateway.authority.clearance()?;
-    let _lane = tenant.org.listings.enter().await?;
+    let lane = tenant.org.listings.enter().await?;
     let list = move |ledger: &mut dyn Database| events::list(ledger, &run.org, Some(&run.run), after, limit + 1);
     let mut page = gateway.ledger.read(list).await?;
     let has_more = page.len() as i64 > limit;
     page.truncate(limit as usize);
     let next = page.last().filter(|_| has_more).map(|entry| entry.event.seq);
-    Ok(Json(json!({"events": page, "next": next})))
+    Ok(paced(Json(json!({"events": page, "next": next})), lane).await)
 }

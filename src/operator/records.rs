@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::files;
-use crate::wire::{Digest, OperationResult};
+use crate::wire::{Digest, Hasher, OperationResult};
 
 const RECORD_VERSION: u32 = 1;
 /// The key, among a check's assets, of the manifest that it ran under.
@@ -73,6 +73,15 @@ impl Attestation {
         Self { schema_version: RECORD_VERSION, gate, build_id, passed, recorded_at: files::now(), detail, assets }
     }
 
+    /// Forgets a check's outcome, if there is one.
+    pub fn withdraw(control_dir: &Path, build_id: &Digest, gate: Gate) -> anyhow::Result<()> {
+        let path = build_folder(control_dir, build_id).join(gate.name()).with_extension("json");
+        if files::is_absent(&path) {
+            return Ok(());
+        }
+        std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+
     pub fn save(&self, control_dir: &Path) -> anyhow::Result<()> {
         let name = match self.gate {
             Gate::Approval => format!("approval-{}.json", short(&Digest::of(&self.detail))),
@@ -86,9 +95,18 @@ fn hex(digest: &Digest) -> &str {
     digest.as_str().trim_start_matches("sha256:")
 }
 
-/// Enough of a hash to tell builds apart where nobody chose them to clash.
-pub fn short(digest: &Digest) -> &str {
+/// Enough of a hash to tell things apart where nobody chose them to clash.
+fn short(digest: &Digest) -> &str {
     &hex(digest)[..16]
+}
+
+/// Names a build with all its assets, which is what one record covers.
+pub fn fingerprint(build_id: &Digest, assets: &Assets) -> String {
+    let mut hasher = Hasher::default();
+    for part in assets.iter().flat_map(|(name, hash)| [name.as_str(), hash.as_str()]).chain([build_id.as_str()]) {
+        hasher.update(part.as_bytes());
+    }
+    short(&hasher.finish()).to_owned()
 }
 
 pub fn build_folder(control_dir: &Path, build_id: &Digest) -> PathBuf {
@@ -145,7 +163,7 @@ impl Record {
 
     /// A build has one record for each set of assets, so a new manifest or bwrap leaves the earlier one standing.
     pub fn save(&self, control_dir: &Path) -> anyhow::Result<PathBuf> {
-        let name = format!("{}-{}.json", hex(&self.build_id), short(&Digest::of_json(&self.assets())));
+        let name = format!("{}-{}.json", hex(&self.build_id), self.fingerprint());
         let path = records_folder(control_dir).join(name);
         files::replace_json(&path, self).map(|()| path)
     }
@@ -174,6 +192,10 @@ impl Record {
     /// The assets that smoke ran with, which are the ones that the record allows.
     pub fn assets(&self) -> Option<&Assets> {
         self.of(Gate::Smoke).next().map(|smoke| &smoke.assets)
+    }
+
+    pub fn fingerprint(&self) -> String {
+        fingerprint(&self.build_id, self.assets().unwrap_or(&Assets::new()))
     }
 
     /// Why a gate does not hold for this manifest, if it does not.

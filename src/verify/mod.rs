@@ -130,5 +130,10 @@ pub fn parse(document: &[u8]) -> Result<Value, Rejection> {
 pub fn signed_part(raw: &Value) -> Value {
     let members = raw.as_object().into_iter().flatten();
     let kept = members.filter(|(key, _)| *key == "signature" || !UNSIGNED_FIELDS.contains(&key.as_str()));
-    Value::Object(kept.map(|(key, value)| (key.clone(), value.clone())).collect())
+    let mut part: serde_json::Map<_, _> = kept.map(|(key, value)| (key.clone(), value.clone())).collect();
+    // That object is open and nothing signs it, so anyone on the way could add to it.
+    if let Some(Value::Object(signature)) = part.get_mut("signature") {
+        signature.retain(|key, _| ["algorithm", "keyId", "value"].contains(&key.as_str()));
+    }
+    Value::Object(part)
 }

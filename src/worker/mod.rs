@@ -25,7 +25,7 @@ use crate::edge::listen::Listener;
 use crate::edge::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, FileRequest, HOST_HEADER, RUN, relay};
 use crate::http::{Params, read_body, read_body_within, wants_stream, with_fallbacks};
 use crate::operator::files::Watched;
-use crate::operator::{records, tokens};
+use crate::operator::tokens;
 use crate::wire::{
     ApiError, BODY_MAX_BYTES, CancelScope, Check, DEFAULT_TIMEOUT_MS, Digest, ErrorCode, NDJSON, OpId, Readiness,
     check_id,
@@ -120,7 +120,7 @@ async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, A
     };
     let body = read_body_within(body, BODY_MAX_BYTES, BODY_TIMEOUT, reserve).await?;
     let timeout_ms = edge::parse_dispatch(&body)?.dispatch.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS);
-    check_demands(&worker, &head.headers).await?;
+    check_records(&worker, &head.headers).await?;
     let accept = if wants_stream(&head.headers) { NDJSON } else { JSON };
     let request = worker.supervisor.request(Method::POST, edge::OPS);
     let request = request.header(header::CONTENT_TYPE, JSON).header(header::ACCEPT, accept);
@@ -129,17 +129,14 @@ async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, A
 }
 
 /// Keeps a gateway's operation from running where that gateway would refuse the result.
-async fn check_demands(worker: &Worker, headers: &HeaderMap) -> Result<(), ApiError> {
-    let Some(approved) = headers.get(edge::BUILDS_HEADER) else { return Ok(()) };
-    let Identity { build, manifest } = worker.supervisor.identity().await?;
-    let unknown = if !approved.to_str().is_ok_and(|all| all.split(',').any(|one| one == records::short(&build))) {
-        format!("the host runs the build {build}, which has no cutover record")
-    } else if headers.get(edge::MANIFEST_HEADER).is_some_and(|wanted| wanted != manifest.as_str()) {
-        format!("the host has the manifest {manifest}, which is not the gateway's")
-    } else {
+async fn check_records(worker: &Worker, headers: &HeaderMap) -> Result<(), ApiError> {
+    let Some(recorded) = headers.get(edge::RECORDS_HEADER) else { return Ok(()) };
+    let Identity { build, fingerprint } = worker.supervisor.identity().await?;
+    if recorded.to_str().is_ok_and(|all| all.split(',').any(|one| one == fingerprint)) {
         return Ok(());
-    };
-    Err(ApiError::new(ErrorCode::CutoverMissing, unknown))
+    }
+    let message = format!("no cutover record has the host's build {build} with its bwrap, manifest and seccomp lists");
+    Err(ApiError::new(ErrorCode::CutoverMissing, message))
 }
 
 async fn cancel(State(worker): Shared, params: Params, request: Request) -> Result<Response, ApiError> {

@@ -11,6 +11,7 @@ use tokio::sync::Mutex;
 
 use crate::client::transport::{Body, Endpoint, Transport, read_whole, whole};
 use crate::edge::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES, HEALTH, MANIFEST};
+use crate::operator::records::{MANIFEST_HASH, fingerprint};
 use crate::wire::{ApiError, Digest, ErrorCode, Health};
 
 /// A socket file's inode and the time it was made. A restarted supervisor makes a new one.
@@ -20,7 +21,7 @@ type Instance = (u64, i64, i64);
 #[derive(Clone)]
 pub struct Identity {
     pub build: Digest,
-    pub manifest: Digest,
+    pub fingerprint: String,
 }
 
 pub struct Supervisor {
@@ -88,8 +89,9 @@ impl Supervisor {
         if let Some((_, identity)) = known.as_ref().filter(|(seen, _)| *seen == instance) {
             return Ok(identity.clone());
         }
-        let build = self.health().await?.supervisor_build_id.ok_or_else(away)?;
-        let manifest = self.read::<Manifest>(MANIFEST).await?.hash;
-        Ok(known.insert((instance, Identity { build, manifest })).1.clone())
+        let Health { supervisor_build_id, mut assets, .. } = self.health().await?;
+        let build = supervisor_build_id.ok_or_else(away)?;
+        assets.insert(MANIFEST_HASH.to_owned(), self.read::<Manifest>(MANIFEST).await?.hash);
+        Ok(known.insert((instance, Identity { fingerprint: fingerprint(&build, &assets), build })).1.clone())
     }
 }

@@ -85,6 +85,7 @@ class Site:
         )
         (self.home / "manifest.json").write_text(json.dumps(self.manifest))
         self.ledger.parent.mkdir()
+        self.assets = {**ASSETS, "manifest": digest(b"manifest")}  # what a made-up smoke saw
         self.config: Json = {}
         self.configure(controlDir=self.control, manifest=self.home / "manifest.json")
         self.configure(gateway=merged({"ledger": self.ledger}, gateway))
@@ -146,7 +147,7 @@ class Site:
         """For each gate, the arguments of `cutover` that record a made-up pass of it."""
         build = build or build_id()
         manifest = {"operationManifestHash": digest(canonical(self.manifest))}
-        assets = {**ASSETS, **manifest, "manifest": digest(b"manifest")}
+        assets = {**self.assets, **manifest}
 
         def report(name: str, **fields: Any) -> list[str | Path]:
             common = {"schemaVersion": 1, "passed": True, "supervisorBuildId": build}

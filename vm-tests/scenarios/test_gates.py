@@ -4,7 +4,6 @@ import json
 import shutil
 
 from harness import Scenario, bash, cli, host_only, machine, needs, run_path
-from harness.settings import merged
 from harness.signing_worker import ASSETS, digest
 from harness.site import Site, build_id
 
@@ -115,6 +114,19 @@ class Cutover(Scenario):
             self.site.cli("cutover", "--manifest", other).stderr,
         )
 
+    def test_an_earlier_pass_does_not_stand_in_for_a_check_that_did_not_run(self):
+        self.site.cut_over()
+        self.site.assets["bwrap"] = digest(b"newer")
+        gates = self.site.gate_commands()
+        for name in ("smoke", "pins"):
+            self.site.must("cutover", *gates[name])
+        self.assertIn("missing: selftest (not recorded)\n", self.site.cli("cutover").stderr)
+        self.site.must("cutover", *gates["selftest"])
+        done = self.site.cli("cutover", "check", "--worker", self.worker.url, self.folder())
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("selftest (not recorded), audit (not recorded)", done.stderr)
+        self.assertEqual(len(list((self.site.control / "records").iterdir())), 1)
+
     def test_reports_that_prove_nothing_are_not_recorded(self):
         gates = self.site.gate_commands()
         for name, changes, cause in [
@@ -157,17 +169,18 @@ class DevelopmentHost(Scenario):
         self.assertEqual(done.returncode, 1)
         self.assertIn("smoke (failed)", done.stderr)
 
-    def test_nothing_is_sent_to_a_host_with_another_manifest(self):
-        site = Site(self, merged(self.supervisor.manifest, {"profiles": {"small": None}}))
-        worker = site.start_worker(self.supervisor)
-        site.cut_over()
-        response = site.start_gateway(worker.url).post(sent := bash("true"))
-        self.assertIn("manifest", self.assert_refused(response, 503, "cutover_missing")["message"])
-        self.assertIsNone(self.supervisor.state(sent))
-
-    def test_a_production_gateway_refuses_its_results(self):
+    def test_a_production_gateway_sends_nothing_to_other_assets_and_refuses_its_results(self):
         site = Site(self, self.supervisor.manifest)
-        worker = site.start_worker(self.supervisor)
+        gateway = site.start_gateway(site.start_worker(self.supervisor).url)
+        real = self.supervisor.health()["assets"]
+        for name in ("bwrap", "manifest", "seccompBase"):
+            self.assertIn(name, real)
+            site.assets = real | {name: digest(b"other")}
+            site.cut_over()
+            error = self.assert_refused(gateway.post(sent := bash("true")), 503, "cutover_missing")
+            self.assertIn("the host's build", error["message"])
+            self.assertIsNone(self.supervisor.state(sent))
+        site.assets = real
         site.cut_over()
-        response = site.start_gateway(worker.url).post(bash("true"))
-        self.assertIn("development", self.assert_refused(response, 502, "bad_evidence")["message"])
+        error = self.assert_refused(gateway.post(sent), 502, "bad_evidence")
+        self.assertIn("development", error["message"])

@@ -62,7 +62,7 @@ class Worker(Scenario):
         worker = self.site.start_worker(self.supervisor, "--name", "host-a")
         for header, code in [
             ({"X-Sandbox-Host": "host-b"}, "run_host_unavailable"),
-            ({"X-Sandbox-Builds": "0123456789abcdef"}, "cutover_missing"),
+            ({"X-Sandbox-Records": "0123456789abcdef"}, "cutover_missing"),
         ]:
             self.assert_refused(
                 worker.request("POST", OPS, sent := bash("true"), header), 503, code
@@ -336,6 +336,29 @@ class Tenants(Scenario):
                 self.assert_ok(self.victim.run(bash(script, **options)))
                 greedy.post(artifact_read("none", org="greedy")).expect(403)
                 greedy.request("DELETE", run_path(filler["runId"], "greedy")).expect(200)
+
+    def test_answers_that_nobody_reads_keep_their_slots(self):
+        self.supervisor.upload(run := fresh("run"), "big", b"\1" * 4 * MIB, "greedy")
+        unread = []
+        for _ in range(2):
+            connection = self.greedy.send("POST", OPS, artifact_read("big", org="greedy", run=run))
+            self.addCleanup(connection.close)
+            unread.append(connection.getresponse())
+        self.assert_refused(self.greedy.post(sent := bash("true", org="greedy")), 429, "org_limit")
+        self.assertEqual(json.load(unread[0])["payload"]["size"], 4 * MIB)
+        self.assert_ok(self.greedy.run(sent))
+
+    def test_an_upload_in_progress_counts_those_that_finished_meanwhile(self):
+        part = b"x" * (600 << 10)
+
+        def slowly():
+            yield b"x"
+            wait_for(lambda: any(self.supervisor.root.rglob("staging/*")), "the upload to begin")
+            self.greedy.upload(fresh("run"), "first", part, "greedy")
+            yield part
+
+        second = self.greedy.artifact("PUT", fresh("run"), "second", slowly(), "greedy")
+        self.assert_refused(second, 429, "org_limit")
 
     def test_space_that_a_host_freed_by_itself_comes_back(self):
         self.greedy.run(filler := bash("printf %1100000s > out", org="greedy"))

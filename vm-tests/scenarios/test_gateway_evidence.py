@@ -112,6 +112,16 @@ class LyingWorker(Scenario):
         self.assertEqual(response.json["result"]["status"], "denied")
         self.assertEqual(self.gateway.trail(sent), ["requested", "blocked"])
 
+    def test_nothing_unsigned_reaches_the_ledger(self):
+        def padded(sent):
+            result = self.worker.honest(sent)
+            result["signature"]["note"] = "smuggled"
+            return 200, result
+
+        self.worker.answer = padded
+        self.gateway.run(bash("true"))
+        self.assertNotIn("smuggled", self.site.must("ledger", "list", "--json"))
+
     def test_a_key_counts_from_trust_add_until_trust_remove(self):
         newer = Key(self.folder())
         answer = self.worker.answer = lambda sent: (200, newer.sign(self.worker.unsigned(sent)))
