@@ -69,7 +69,7 @@ pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString]) -> io::Result<()> {
                 );
             }
             let sysctls = c"/proc/sys".as_ptr();
-            call!("cover the sysctls", libc::SYS_mount, sysctls, sysctls, 0, libc::MS_BIND, 0);
+            call!("cover the sysctls", libc::SYS_mount, sysctls, sysctls, 0, libc::MS_BIND | libc::MS_REC, 0);
             call!(
                 "close the sysctls",
                 libc::SYS_mount_setattr,
