@@ -38,7 +38,8 @@ def attempt(probe, patience):
                 s.recv(512)
             return "through"
         except OSError as error:
-            return errno.errorcode.get(error.errno, "silence")
+            unanswered = error.errno in (None, errno.EHOSTUNREACH)
+            return "silence" if unanswered else errno.errorcode[error.errno]
 
 server = socket.create_server(("", 9000))
 open("/tmp/0.out", "w").write("{{}}")
@@ -123,7 +124,7 @@ class Walls(NetworkScenario):
         host.serve("0.0.0.0", 8000, id)
         with entered(host.namespace):
             self.addCleanup(echo_udp((inside.host_address, 7)).close)
-        host.run("sysctl", "-w", "net.ipv4.ip_forward=1")
+        host.run("tee", "/proc/sys/net/ipv4/ip_forward", stdin="1")
         host.run("ip", "address", "add", "fe80::1/64", "dev", inside.link, "nodad")
         inside.run("ip", "address", "add", "fe80::2/64", "dev", "eth0", "nodad")
         with entered(host.namespace):
