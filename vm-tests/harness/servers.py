@@ -84,7 +84,7 @@ class Postgres:
 
 
 class Haproxy:
-    """The shipped configuration, with only its addresses, its CA file and GO changed."""
+    """The shipped configuration, with only its addresses, its CA file and its health check changed."""
 
     def __init__(self, scenario: Scenario, authority: Path) -> None:
         self.scenario, self.authority, self.port = scenario, authority, free_port()
@@ -101,7 +101,7 @@ class Haproxy:
             "127.0.0.1:7402": f"127.0.0.1:{self.port}",
             "/etc/haproxy/sandbox-ca.pem": str(self.authority),
             "expect status 200": "expect string DEVELOPMENT",
-            "inter 2s": "inter 200ms",
+            "inter 2s": "inter 4s fastinter 200ms",  # `inter` also bounds a check's handshake
         }.items():
             assert shipped in text, shipped
             text = text.replace(shipped, ours)

@@ -338,14 +338,14 @@ class Tenants(Scenario):
                 greedy.request("DELETE", run_path(filler["runId"], "greedy")).expect(200)
 
     def test_answers_that_nobody_reads_keep_their_slots(self):
-        self.supervisor.upload(run := fresh("run"), "big", b"\1" * 4 * MIB, "greedy")
+        self.supervisor.upload(run := fresh("run"), "big", b"\1" * 2 * MIB, "greedy")
         unread = []
         for _ in range(2):
             connection = self.greedy.send("POST", OPS, artifact_read("big", org="greedy", run=run))
             self.addCleanup(connection.close)
             unread.append(connection.getresponse())
         self.assert_refused(self.greedy.post(sent := bash("true", org="greedy")), 429, "org_limit")
-        self.assertEqual(json.load(unread[0])["payload"]["size"], 4 * MIB)
+        self.assertEqual(json.load(unread[0])["payload"]["size"], 2 * MIB)
         self.assert_ok(self.greedy.run(sent))
 
     def test_an_upload_in_progress_counts_those_that_finished_meanwhile(self):
