@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
@@ -21,6 +21,8 @@ use super::usage::{self, Baseline, Meter};
 use super::watchdog::{Overdue, Watchdog};
 use crate::controls::{Step, checkpoint};
 use crate::evidence::Launched;
+use crate::host::cgroup::CgroupLimits;
+use crate::policy::limits::ProfileLimits;
 use crate::sys::process::Account;
 
 const PIECE_BYTES: usize = 64 << 10;
@@ -83,6 +85,7 @@ impl Running<'_> {
         job.control.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
         let end = checkpoint(Step::Run).and_then(|()| self.follow(job, resources, timeout, cpu_limit));
         self.launched.duration = self.started.elapsed();
+        let end = end.and_then(|end| limits_still_hold(resources, limits).map(|()| end));
         match (job.control.dismiss_watchdog(), end.unwrap_or_else(End::Broken)) {
             (Some(overdue), _) => End::Overdue(overdue),
             (None, End::Exited(_)) if self.launched.duration > timeout => End::Overdue(Overdue::Deadline),
@@ -209,4 +212,12 @@ impl Running<'_> {
         let Self { launched, output, baseline, input_bytes, .. } = self;
         Ended { end, launched, output: output.finish(), account, baseline, input_bytes }
     }
+}
+
+/// The result gives the limits that were read at the gate, which is only true if nothing changed them since.
+fn limits_still_hold(resources: &Resources, limits: &ProfileLimits) -> anyhow::Result<()> {
+    let Some(cgroup) = &resources.cgroup else { return Ok(()) };
+    let read = cgroup.limits().context("the cgroup's limits were changed while the operation ran")?;
+    ensure!(read == CgroupLimits::planned(limits, resources.host.disk), "the cgroup's limits were changed to {read:?}");
+    Ok(())
 }
