@@ -12,15 +12,18 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
-use nix::sys::stat::{Mode, fchmod};
-use nix::unistd::{UnlinkatFlags, fsync, linkat, unlinkat};
+use nix::sys::stat::{Mode, fchmod, fstat, major, minor};
+use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
+use nix::unistd::{UnlinkatFlags, fsync, linkat, syncfs, unlinkat};
 
 use super::private_folder;
-use crate::sys::kernel::start_writeback;
+use crate::sys::kernel::write_back;
 use crate::wire::{Digest, Hasher};
 
 pub type BlobId = i64;
 
+/// Up to this many files are synced one by one.
+const SYNC_EACH_MAX: usize = 32;
 /// From this size on a file is copied by the kernel, which shares its blocks where the filesystem can.
 const REFLINK_MIN_BYTES: u64 = 1 << 20;
 
@@ -68,17 +71,40 @@ impl Blobs {
         self.kept.as_fd()
     }
 
-    /// Gives each blob its lasting name, and waits until names and contents are on disk. All the writing starts before
-    /// any is waited for, so the files share a journal commit. A `syncfs` would wait for throttled operations too.
+    /// Gives each blob its lasting name, and waits until names and contents are on disk.
     pub fn persist(&self, ids: &[BlobId]) -> io::Result<()> {
-        for &id in ids {
-            let name = id.to_string();
-            linkat(&self.staging, &*name, &self.kept, &*name, AtFlags::empty())?;
-            start_writeback(self.read(id)?.as_fd())?;
+        let staged = |id: BlobId| openat(&self.staging, &*id.to_string(), OFlag::O_CLOEXEC, Mode::empty());
+        let link_all = || {
+            let mut names = ids.iter().map(BlobId::to_string);
+            names.try_for_each(|name| linkat(&self.staging, &*name, &self.kept, &*name, AtFlags::empty()))
+        };
+        if ids.len() <= SYNC_EACH_MAX {
+            link_all()?;
+            ids.iter().try_for_each(|&id| fsync(staged(id)?))?;
+        } else if has_journal(self.folder()) {
+            // The links enter the journal after all that the writes changed, so the folder's sync covers that too.
+            for wait in [false, true] {
+                ids.iter().try_for_each(|&id| write_back(staged(id)?.as_fd(), wait))?;
+            }
+            link_all()?;
+        } else {
+            // The last resort, because it also waits for what throttled operations have written.
+            link_all()?;
+            syncfs(&self.kept)?;
         }
-        ids.iter().rev().try_for_each(|&id| fsync(self.read(id)?))?;
         Ok(fsync(&self.kept)?)
     }
+}
+
+/// Whether the filesystem commits its metadata in order: XFS does, and ext4 unless it was made without a journal.
+fn has_journal(folder: BorrowedFd) -> bool {
+    let ext4_journal = || {
+        let device = fstat(folder).ok()?.st_dev;
+        let disk = std::fs::read_link(format!("/sys/dev/block/{}:{}", major(device), minor(device))).ok()?;
+        let task = std::fs::read_to_string(Path::new("/sys/fs/ext4").join(disk.file_name()?).join("journal_task"));
+        task.ok()?.trim().parse::<u32>().ok()
+    };
+    fstatfs(folder).is_ok_and(|found| found.filesystem_type() == XFS_SUPER_MAGIC) || ext4_journal().is_some()
 }
 
 fn unlink(folder: impl AsFd, id: BlobId) -> nix::Result<()> {

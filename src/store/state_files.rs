@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat, renameat};
 use nix::sys::stat::{FileStat, Mode, fchmod, mkdirat};
+use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{fsync, linkat};
 
@@ -69,7 +70,10 @@ impl Store {
             let quota = lease.quota()?;
             let top = lease.open(quota)?;
             let mut write = || -> Result<(), StoreError> {
-                require_room(top, if bytes > quota.bytes { u64::MAX } else { bytes })?;
+                if bytes > quota.bytes {
+                    return Err(Errno::EDQUOT.into());
+                }
+                require_room(top, bytes)?;
                 let flags = OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC;
                 let mut file = File::from(openat(top, ".", flags, Mode::S_IRUSR)?);
                 io::copy(&mut source, &mut file)?;
@@ -125,6 +129,10 @@ fn absent(path: &ArtifactPath, error: io::Error) -> StoreError {
 
 /// ext4 lets root pass a quota. A folder under a project quota reports what is left of it as its free space.
 fn require_room(top: BorrowedFd, bytes: u64) -> nix::Result<()> {
+    // XFS holds root to it, and for a moment still reports the space of a deleted file as used.
+    if fstatfs(top)?.filesystem_type() == XFS_SUPER_MAGIC {
+        return Ok(());
+    }
     let free = fstatvfs(top)?;
     let out_of_inodes = free.files() > 0 && free.files_available() == 0;
     let fits = bytes.div_ceil(free.fragment_size().max(1)) <= free.blocks_available();

@@ -82,8 +82,9 @@ pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
     Ok(groups)
 }
 
-/// Starts writing a file's dirty pages to disk, and does not wait for that.
-pub fn start_writeback(file: BorrowedFd<'_>) -> io::Result<()> {
+/// Starts writing a file's dirty pages to disk, and with `wait` sees them written. It syncs no metadata.
+pub fn write_back(file: BorrowedFd<'_>, wait: bool) -> io::Result<()> {
+    let waiting = if wait { libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WAIT_AFTER } else { 0 };
     // SAFETY: it takes no pointer, and the descriptor is open.
-    checked(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) }).map(drop)
+    checked(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE | waiting) }).map(drop)
 }

@@ -171,23 +171,23 @@ class Lifetime(Scenario):
         api = self.start_supervisor(config={"store": {"expireSeconds": 1}})
         api.upload("run", "file", b"x")
         wait_for(lambda: api.artifacts("run") == [], "the run to expire")
-        wait_for(lambda: not list(api.footprint.visible_root.glob("**/blobs/*")), "its file to go")
+        wait_for(lambda: not os.listdir(api.root / "store/blobs"), "its file to go")
 
     def test_a_sigkill_keeps_what_was_acknowledged_and_nothing_else(self):
         api = self.start_supervisor()
         api.upload("run", "uploaded", b"1")
-        self.assert_ok(api.run(bash("printf 2 >made", run="run")))
+        self.assert_ok(api.run(bash("for n in made {1..40}; do printf 2 >$n; done", run="run")))
         route = f"{run_path('run')}/artifacts/uploaded"
         self.addCleanup(api.send("PUT", route, b"half", {"Content-Length": "8"}).close)
 
         def files(folder):
-            return list(api.footprint.visible_root.glob(f"**/{folder}/*"))
+            return os.listdir(api.root / "store" / folder)
 
         wait_for(lambda: files("staging"), "the upload to start")
         api.stop(signal.SIGKILL)
         api.start()
         self.assertEqual([api.download("run", path) for path in ("uploaded", "made")], [b"1", b"2"])
-        self.assertEqual((len(files("blobs")), files("staging")), (2, []))
+        self.assertEqual((len(files("blobs")), files("staging")), (42, []))
 
 
 class Operations(Scenario):
