@@ -101,7 +101,7 @@ class Haproxy:
             "127.0.0.1:7402": f"127.0.0.1:{self.port}",
             "/etc/haproxy/sandbox-ca.pem": str(self.authority),
             "expect status 200": "expect string DEVELOPMENT",
-            "inter 2s": "inter 4s fastinter 200ms",  # `inter` also bounds a check's handshake
+            "inter 2s": "inter 4s fastinter 200ms",  # `inter` also bounds the handshake
         }.items():
             assert shipped in text, shipped
             text = text.replace(shipped, ours)
