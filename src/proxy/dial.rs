@@ -55,9 +55,11 @@ async fn checked_addresses(target: &Target, operation: &Operation) -> Result<Vec
     let resolved = match &target.host {
         Host::Address(address) => vec![SocketAddr::new(*address, target.port)],
         Host::Name(name) => {
-            let (place, query) = (Arc::clone(&operation.lookups).acquire_owned().await, (name.clone(), target.port));
-            // The place goes with the thread, which outlasts a request that gave up.
-            let lookup = tokio::task::spawn_blocking(move || (query.to_socket_addrs(), place).0);
+            let own_place = Arc::clone(&operation.lookups).acquire_owned().await;
+            let domain_place = operation.proxy.domains.places_for(name).acquire_owned().await;
+            let query = (name.clone(), target.port);
+            // The places go with the thread, which outlasts a request that gave up.
+            let lookup = tokio::task::spawn_blocking(move || (query.to_socket_addrs(), own_place, domain_place).0);
             lookup.await.ok().and_then(Result::ok).map(Vec::from_iter).unwrap_or_default()
         }
     };

@@ -5,6 +5,7 @@
 mod dial;
 mod exchange;
 mod journal;
+mod lookups;
 mod relay;
 pub mod request;
 mod session;
@@ -33,12 +34,13 @@ struct Proxy {
     config: ProxyConfig,
     upstream: Option<dial::Upstream>,
     connections: Arc<Semaphore>,
+    domains: lookups::Domains,
 }
 
 impl Proxy {
     fn new(config: ProxyConfig) -> anyhow::Result<Self> {
         let connections = Arc::new(Semaphore::new(config.max_connections));
-        Ok(Self { upstream: dial::Upstream::load(&config)?, connections, config })
+        Ok(Self { upstream: dial::Upstream::load(&config)?, connections, domains: lookups::Domains::default(), config })
     }
 }
 
