@@ -187,8 +187,10 @@ class Bytes(ProxyScenario):
                 self.assertEqual(hashlib.file_digest(body, "sha256").digest(), expected)
         (record,) = operation.finish()["egress"]
         self.assertEqual(record["bytesDown"] // MIB, 2 * blocks)
-        peak_kib = int(kernel.process(self.host.proxy.pid).status()["VmHWM"].split()[0])
-        self.assertLess(peak_kib << 10, 30 * MIB)
+        # The pages of a debug build's code, most of it other commands', would be all of the limit.
+        status = kernel.process(self.host.proxy.pid).status()
+        peak_kib, code_kib = (int(status[key].split()[0]) for key in ("VmHWM", "RssFile"))
+        self.assertLess((peak_kib - code_kib) << 10, 15 * MIB)
 
     def test_half_close_by_the_client(self):
         target, operation = self.origin(lambda stream: stream.sendall(read_all(stream).upper()))
