@@ -1,6 +1,7 @@
 """Each required primitive, when it is taken from the guest, makes health NO_GO and is named."""
 
 import shutil
+import sys
 from pathlib import Path
 
 from harness import (
@@ -18,6 +19,20 @@ from harness.settings import merged
 
 CONTROLLERS = ("cpu", "io", "memory", "pids")
 NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup", "net")
+# Runs a command for which PR_SET_SECCOMP gives EINVAL, as on a kernel without filters.
+WITHOUT_SECCOMP = """
+import ctypes, errno, os, struct, sys
+LOAD, IF_EQUAL, RETURN, SET_SECCOMP = 0x20, 0x15, 0x06, 22
+prctl = {"x86_64": 157, "aarch64": 167}[os.uname().machine]
+rules = [
+    (LOAD, 0, 0, 0), (IF_EQUAL, 0, 3, prctl), (LOAD, 0, 0, 16), (IF_EQUAL, 0, 1, SET_SECCOMP),
+    (RETURN, 0, 0, 0x50000 | errno.EINVAL), (RETURN, 0, 0, 0x7FFF0000),
+]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+program = struct.pack("HP", len(rules), ctypes.addressof(code))
+assert ctypes.CDLL(None).prctl(SET_SECCOMP, ctypes.c_ulong(2), program) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 @guest_only
@@ -97,9 +112,8 @@ class Missing(Scenario):
 
     @slow
     def test_seccomp(self):
-        """strace fails every prctl but a process's first, as a kernel without filters would."""
-        inject = ["-e", "trace=prctl", "-e", "inject=prctl:error=EINVAL:when=2+"]
-        wrapper = ["strace", "-D", "-f", "-qq", "-o", "/dev/null", *inject]
+        wrapper = [sys.executable, self.folder() / "without_seccomp.py"]
+        wrapper[1].write_text(WITHOUT_SECCOMP)
         self.start_without("seccomp", "CONFIG_SECCOMP_FILTER", wrapper=wrapper)
 
     def test_project_quotas(self):
