@@ -84,7 +84,7 @@ class Postgres:
 
 
 class Haproxy:
-    """The shipped configuration, with only its addresses, its CA file and its health check changed."""
+    """The shipped configuration, changing only its addresses, CA file and health check."""
 
     def __init__(self, scenario: Scenario, authority: Path) -> None:
         self.scenario, self.authority, self.port = scenario, authority, free_port()
