@@ -138,4 +138,4 @@ class Installed(Scenario):
         env = {"CI_RUN_URL": "a test", "USER": "tester", "HOME": str(self.checkout)}
         served = command("sh", "-ec", script, cwd=self.checkout, env=env)
         self.assertEqual(served.stdout.splitlines()[-1], "42")
-        self.assertIn("sandbox_capability.completed", cli("ledger", "list").stdout)
+        self.assertRegex(cli("ledger", "list").stdout, " completed +acme/")
