@@ -15,7 +15,7 @@ const IMPORTS: [(&str, &[&str]); 21] = [
     ("http", &["wire"]),
     ("plan", &["policy", "wire"]),
     ("evidence", &["policy", "wire"]),
-    ("host", &["build_info", "config", "controls", "plan", "policy", "proxy", "sys", "wire"]),
+    ("host", &["build_info", "config", "controls", "operator", "plan", "policy", "proxy", "sys", "wire"]),
     ("store", &["config", "host", "policy", "sys", "wire"]),
     ("sandbox", &["controls", "evidence", "host", "plan", "policy", "store", "sys", "wire"]),
     ("proxy", &["config", "policy", "wire"]),

@@ -1,12 +1,13 @@
 //! A run's artifacts or state. A transfer holds one piece in memory, and is checked by its hash.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http::{Method, header};
 use hyper::body::Incoming;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 
@@ -60,12 +61,11 @@ impl Files {
         let uploaded = Arc::new(Mutex::new(Uploaded::default()));
         let shared = uploaded.clone();
         let pieces = ReaderStream::with_capacity(reader, PIECE_BYTES).map(move |piece| {
-            let mut so_far = shared.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut so_far = shared.lock();
             piece.inspect(|piece| so_far.hasher.update(piece)).map_err(|error| so_far.failure.insert(error).to_string())
         });
         let answer = self.client.send(request, streamed(pieces)).await;
-        let Uploaded { hasher, failure } =
-            std::mem::take(&mut *uploaded.lock().unwrap_or_else(PoisonError::into_inner));
+        let Uploaded { hasher, failure } = std::mem::take(&mut *uploaded.lock());
         failure.map_or(Ok(()), Err)?;
         let stored: Artifact = typed(answer?).await?;
         if stored.hash != hasher.finish() {

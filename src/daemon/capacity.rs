@@ -9,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::config::Config;
 use crate::host::Host;
+use crate::http::holding;
 use crate::policy::admission::Admitted;
 use crate::policy::manifest::Handler;
 use crate::wire::{ApiError, ErrorCode, READ_MAX_BYTES};
@@ -29,20 +30,15 @@ pub struct Turn {
     _held: [Option<OwnedSemaphorePermit>; 2],
 }
 
+/// A result's part of the total.
 struct Counted {
-    json: Bytes,
+    bytes: usize,
     total: Arc<AtomicUsize>,
-}
-
-impl AsRef<[u8]> for Counted {
-    fn as_ref(&self) -> &[u8] {
-        &self.json
-    }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.total.fetch_sub(self.json.len(), Ordering::Relaxed);
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
@@ -81,8 +77,9 @@ impl Capacity {
 
     /// Counts a result for as long as anything holds it: the cache, or a caller who does not read.
     pub fn count_result(&self, json: Bytes) -> Bytes {
-        self.result_bytes.fetch_add(json.len(), Ordering::Relaxed);
-        Bytes::from_owner(Counted { json, total: Arc::clone(&self.result_bytes) })
+        let bytes = json.len();
+        self.result_bytes.fetch_add(bytes, Ordering::Relaxed);
+        holding(json, Counted { bytes, total: Arc::clone(&self.result_bytes) })
     }
 
     pub fn join_queue(&self) -> Result<OwnedSemaphorePermit, ApiError> {

@@ -43,13 +43,13 @@ impl Daemon {
         memory: Option<OwnedSemaphorePermit>,
     ) -> Result<Accepted, ApiError> {
         crate::controls::arm();
-        if self.readiness.obstacle().is_some() || !self.host.assets.are_intact() {
+        let are_assets_intact = self.host.assets.are_intact();
+        if self.readiness.obstacle().is_some() || !are_assets_intact {
             self.refresh_readiness().await;
         }
         let dispatch = &submitted.dispatch;
-        let registered = self
-            .registry
-            .register(&dispatch.key(), &submitted.hash, Instant::now(), || self.admit(dispatch, is_streamed))?;
+        let admit = || self.admit(dispatch, is_streamed, are_assets_intact);
+        let registered = self.registry.register(&dispatch.key(), &submitted.hash, Instant::now(), admit)?;
         let (live, ticket) = match registered {
             Registered::Repeat(known) => return Ok(Accepted { known, lines: None }),
             Registered::New(live, ticket) => (live, ticket),
@@ -66,12 +66,17 @@ impl Daemon {
     }
 
     /// The outer error refuses the request. The inner one is a denial, which gets a signed result.
-    fn admit(&self, dispatch: &Dispatch, is_streamed: bool) -> Result<Result<Ticket, Verdict>, ApiError> {
+    fn admit(
+        &self,
+        dispatch: &Dispatch,
+        is_streamed: bool,
+        are_assets_intact: bool,
+    ) -> Result<Result<Ticket, Verdict>, ApiError> {
         let not_ready = |why: String| Err(ApiError::new(ErrorCode::HostNotReady, why));
         if self.is_draining.load(Ordering::SeqCst) {
             return not_ready("the supervisor is stopping".to_owned());
         }
-        let altered = || (!self.host.assets.are_intact()).then(|| "an asset has changed".to_owned());
+        let altered = || (!are_assets_intact).then(|| "an asset has changed".to_owned());
         if let Some(obstacle) = self.readiness.obstacle().or_else(altered) {
             return not_ready(format!(
                 "the host is NO_GO ({obstacle}); `sandbox-supervisor health` gives each cause and its fix"

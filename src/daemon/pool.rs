@@ -1,15 +1,15 @@
 //! Sandboxes that are built ahead of time, parked at the gate and used once.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::Mutex;
 
 use crate::config::{self, Config};
-use crate::host::lock;
 use crate::policy::admission::Kind;
 use crate::policy::manifest::Handler;
 use crate::sandbox::{Paused, Services};
@@ -57,7 +57,7 @@ pub struct InUse<'a>(&'a Pool);
 
 impl Drop for InUse<'_> {
     fn drop(&mut self) {
-        let mut stock = lock(&self.0.stock);
+        let mut stock = self.0.stock.lock();
         stock.running -= 1;
         stock.is_halted = false;
         drop(stock);
@@ -89,13 +89,13 @@ impl Pool {
             keeper: Mutex::default(),
         });
         let kept = Arc::clone(&pool);
-        *lock(&pool.keeper) = Some(thread::Builder::new().name("pool".into()).spawn(move || kept.keep())?);
+        *pool.keeper.lock() = Some(thread::Builder::new().name("pool".into()).spawn(move || kept.keep())?);
         Ok(pool)
     }
 
     /// A parked sandbox of `kind`, if there is one. Without a kind the operation starts cold.
     pub fn take(&self, kind: Option<&Kind>) -> (Option<Paused>, InUse<'_>) {
-        let mut stock = lock(&self.stock);
+        let mut stock = self.stock.lock();
         stock.running += 1;
         let taken = kind.and_then(|kind| {
             let empty = || Shelf { parked: VecDeque::new(), wanted: 0, floor: 0, last_used: Instant::now() };
@@ -113,7 +113,7 @@ impl Pool {
     }
 
     pub fn parked(&self) -> usize {
-        lock(&self.stock).parked()
+        self.stock.lock().parked()
     }
 
     /// Has the keeper look at the stock and the assets again.
@@ -123,9 +123,9 @@ impl Pool {
 
     /// Removes every parked sandbox, and parks no more.
     pub fn close(&self) {
-        lock(&self.stock).is_closed = true;
+        self.stock.lock().is_closed = true;
         self.ring();
-        let keeper = lock(&self.keeper).take();
+        let keeper = self.keeper.lock().take();
         let _ = keeper.map(JoinHandle::join);
     }
 
@@ -137,12 +137,12 @@ impl Pool {
         loop {
             let _ = self.bell.read();
             let are_assets_intact = self.services.builder.host.assets.are_intact();
-            let chore = self.next_chore(&mut lock(&self.stock), are_assets_intact);
+            let chore = self.next_chore(&mut self.stock.lock(), are_assets_intact);
             match chore {
                 Chore::Build(kind) => self.park(&kind),
                 Chore::Discard(paused) => {
                     self.unwatch(&paused);
-                    lock(&self.stock).is_halted |= !paused.discard();
+                    self.stock.lock().is_halted |= !paused.discard();
                 }
                 Chore::Rest(patience) => {
                     let patience = patience.map(|patience| patience + Duration::from_millis(1));
@@ -159,7 +159,7 @@ impl Pool {
         let watched = built.and_then(|paused| {
             Ok(self.events.add(paused.liveness(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map(|()| paused)?)
         });
-        let mut stock = lock(&self.stock);
+        let mut stock = self.stock.lock();
         match (watched, stock.shelves.get_mut(kind)) {
             (Ok(paused), Some(shelf)) => shelf.parked.push_back(paused),
             (Ok(_), None) => {}

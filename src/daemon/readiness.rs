@@ -1,14 +1,15 @@
 //! Whether this daemon may run work, and the checks that say why.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use parking_lot::Mutex;
 
 use crate::build_info;
 use crate::config::Config;
-use crate::host::{Host, Purpose, lock, readiness};
+use crate::host::{Host, Purpose, readiness};
 use crate::sandbox::{Builder, trial};
 use crate::wire::{self, Check, Health};
 
@@ -54,32 +55,32 @@ impl Readiness {
 
     /// The names of the failed checks that keep work from running.
     pub fn obstacle(&self) -> Option<String> {
-        lock(&self.proof).obstacle.clone()
+        self.proof.lock().obstacle.clone()
     }
 
     /// Proves everything again if the last proof is old, or an asset has changed. While one is under way it
     /// returns at once.
     pub fn refresh(&self, builder: &Builder) {
-        let Ok(_alone) = self.proving.try_lock() else { return };
+        let Some(_alone) = self.proving.try_lock() else { return };
         let (is_old, was_ready) = {
-            let proof = lock(&self.proof);
+            let proof = self.proof.lock();
             (proof.at.elapsed() > PROOF_LIFE, proof.obstacle.is_none())
         };
         if is_old || (was_ready && !builder.host.assets.are_intact()) {
             let proof = prove(builder);
-            *lock(&self.proof) = proof;
+            *self.proof.lock() = proof;
         }
     }
 
     /// Waits for a proof that is under way, whose sandbox must be gone before the daemon is.
     pub fn settle(&self) {
-        drop(lock(&self.proving));
+        drop(self.proving.lock());
     }
 
     /// `proxy_checks` is `None` where proxy-only is not configured.
     pub fn health(&self, host: &Host, proxy_checks: Option<Vec<Check>>, is_draining: bool) -> Health {
         let (mut checks, can_run) = {
-            let proof = lock(&self.proof);
+            let proof = self.proof.lock();
             (proof.checks.clone(), proof.obstacle.is_none() && !is_draining)
         };
         let development = host.purpose == Purpose::Development;

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 
-use crate::host::lock;
 use crate::sandbox::{Control, Interruption};
 use crate::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey};
 
@@ -121,7 +121,7 @@ impl Registry {
     }
 
     fn tables(&self, now: Instant) -> MutexGuard<'_, Tables> {
-        let mut tables = lock(&self.tables);
+        let mut tables = self.tables.lock();
         tables.forget_old(now);
         tables
     }
@@ -220,7 +220,7 @@ impl Registry {
     }
 
     pub fn live(&self) -> Vec<Arc<Live>> {
-        lock(&self.tables).live.values().cloned().collect()
+        self.tables.lock().live.values().cloned().collect()
     }
 }
 
@@ -261,7 +261,7 @@ mod tests {
         start(&registry, &key("b", "old"), last);
 
         start(&registry, &key("a", "new"), last + Duration::from_secs(1));
-        let tables = lock(&registry.tables);
+        let tables = registry.tables.lock();
         assert_eq!((tables.finished.len(), tables.results.len(), tables.result_bytes), (0, 0, 0));
     }
 

@@ -169,7 +169,7 @@ async fn expire_runs(store: &Arc<Store>) {
         let next =
             spawn_blocking(move || store.expire().inspect_err(|error| tracing::error!(%error, "cannot expire runs")))
                 .await;
-        sleep(next.ok().and_then(Result::ok).flatten().unwrap_or(EXPIRY_RETRY_PAUSE)).await;
+        sleep(next.ok().and_then(Result::ok).unwrap_or(EXPIRY_RETRY_PAUSE)).await;
     }
 }
 

@@ -1,6 +1,5 @@
 //! What the gateway tells an operator's Prometheus.
 
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
@@ -46,7 +45,7 @@ impl Gateway {
     pub(super) fn render_metrics(&self) -> String {
         let (open, in_flight) = (Gauge::<i64>::default(), Family::<Labels, Gauge>::default());
         open.set(self.authority.clearance().is_ok().into());
-        for org in self.orgs.lock().unwrap_or_else(PoisonError::into_inner).values() {
+        for org in self.orgs.lock().values() {
             let taken = org.allowance.max_concurrent - org.operations.available_permits();
             in_flight.get_or_create(&vec![("org", org.id.to_string())]).set(taken as i64);
         }

@@ -15,13 +15,14 @@ mod tracking;
 mod upstream;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use axum::Router;
 use axum::extract::State;
 use axum::routing::{get, post};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::config::{Config, GatewayConfig};

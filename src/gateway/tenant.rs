@@ -1,7 +1,7 @@
 //! Who is calling, and each org's share of the gateway.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, PoisonError};
 
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
@@ -99,7 +99,7 @@ impl Caller {
 
 impl Gateway {
     fn org(&self, id: &OrgId) -> Arc<Org> {
-        let mut orgs = self.orgs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut orgs = self.orgs.lock();
         orgs.entry(id.clone()).or_insert_with(|| Org::new(id.clone(), self.config.allowance(id)).into()).clone()
     }
 }

@@ -7,14 +7,15 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::Context;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use parking_lot::Mutex;
 
-use super::{find_on_path, lock};
+use super::find_on_path;
 use crate::build_info;
 use crate::config::Config;
 use crate::policy::manifest::{BUILT_IN_MANIFEST, Manifest, SeccompProfile};
@@ -102,12 +103,12 @@ impl Pinned {
         let (path, known) = self.file.as_ref()?;
         let compare = || -> io::Result<Option<Digest>> {
             let now = stamp(&fs::metadata(path)?);
-            if now == *lock(known) {
+            if now == *known.lock() {
                 return Ok(None);
             }
             let hash = Digest::of(fs::read(path)?);
             if hash == self.hash {
-                *lock(known) = now;
+                *known.lock() = now;
             }
             Ok(Some(hash).filter(|hash| *hash != self.hash))
         };

@@ -1,15 +1,13 @@
 //! The key that signs a root's results. Development mode has one of its own, which no production verifier trusts.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey};
 use ed25519_dalek::{SigningKey, VerifyingKey};
 
+use crate::operator::files::{PUBLIC, SECRET, is_absent, read_text, replace};
 use crate::wire::{Digest, Keys, PublicKey, SIGNATURE_ALGORITHM};
 
 const PEM_END: &str = "-----END PUBLIC KEY-----";
@@ -26,22 +24,7 @@ fn public_pem(key: &VerifyingKey) -> anyhow::Result<String> {
 }
 
 fn read_if_there(path: &Path) -> anyhow::Result<Option<String>> {
-    match fs::read_to_string(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
-    }
-}
-
-/// Replaces a file whole, or not at all.
-fn replace(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
-    let unfinished = path.with_added_extension("new");
-    let write = || {
-        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&unfinished)?;
-        file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
-        fs::rename(&unfinished, path)?;
-        File::open(path.parent().unwrap_or(path))?.sync_all()
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    (!is_absent(path)).then(|| read_text(path)).transpose()
 }
 
 impl KeyFiles {
@@ -66,19 +49,23 @@ impl KeyFiles {
     pub fn rotate(&self) -> anyhow::Result<SigningKey> {
         if let Some(old) = self.current()? {
             let earlier = read_if_there(&self.retired)?.unwrap_or_default();
-            replace(&self.retired, &(earlier + &public_pem(&old.verifying_key())?), 0o644)?;
+            replace(&self.retired, (earlier + &public_pem(&old.verifying_key())?).as_bytes(), PUBLIC)?;
         }
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|error| anyhow!("cannot get random bytes: {error}"))?;
         let key = SigningKey::from_bytes(&secret);
         let pem = key.to_pkcs8_pem(LineEnding::LF).map_err(|error| anyhow!("cannot encode the key: {error}"))?;
-        replace(&self.private, &pem, 0o600)?;
+        replace(&self.private, pem.as_bytes(), SECRET)?;
         self.publish(&key).map(|()| key)
     }
 
     fn publish(&self, key: &SigningKey) -> anyhow::Result<()> {
         let pem = public_pem(&key.verifying_key())?;
-        if read_if_there(&self.public)?.as_ref() == Some(&pem) { Ok(()) } else { replace(&self.public, &pem, 0o644) }
+        if read_if_there(&self.public)?.as_ref() == Some(&pem) {
+            Ok(())
+        } else {
+            replace(&self.public, pem.as_bytes(), PUBLIC)
+        }
     }
 
     /// The current public key first, and then the retired ones.
@@ -100,6 +87,7 @@ impl KeyFiles {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;

@@ -23,7 +23,6 @@ use std::io::{self, Read};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -35,11 +34,6 @@ pub use layers::{Host, Purpose};
 const PAUSE_MIN: Duration = Duration::from_micros(100);
 const PAUSE_MAX: Duration = Duration::from_millis(20);
 
-/// A panic in one operation must not stop all the others.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Reads a small file of `/proc` or of a cgroup.
 pub fn read_text(folder: BorrowedFd<'_>, name: &str) -> io::Result<String> {
     let mut file = File::from(openat(folder, name, OFlag::O_CLOEXEC, Mode::empty())?);
@@ -50,7 +44,7 @@ pub fn read_text(folder: BorrowedFd<'_>, name: &str) -> io::Result<String> {
 }
 
 fn open_folder(parent: BorrowedFd<'_>, name: &str) -> io::Result<OwnedFd> {
-    Ok(openat(parent, name, OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?)
+    tree::open_folder(parent, name.as_ref(), tree::Modes::Keep)
 }
 
 /// Succeeds only if the kernel says that there is no such entry.

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::sync::Mutex;
 use std::{fs, io};
 
-use super::lock;
+use parking_lot::Mutex;
+
 use crate::config::Uids;
 use crate::controls::{Layer, without};
 use crate::sys::kernel::try_namespaces;
@@ -86,12 +86,12 @@ impl Slots {
 
     /// Takes the one that has been free longest.
     pub fn take(&self) -> Option<Slot> {
-        let number = lock(&self.free).pop_front()?;
+        let number = self.free.lock().pop_front()?;
         let uid = self.range.as_ref().map(|range| if without(Layer::HostUid) { 0 } else { range.first + number });
         Some(Slot { number, uid })
     }
 
     pub fn give_back(&self, slot: Slot) {
-        lock(&self.free).push_back(slot.number);
+        self.free.lock().push_back(slot.number);
     }
 }

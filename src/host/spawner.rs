@@ -1,10 +1,11 @@
 //! The threads that start bubblewrap. They last, because `--die-with-parent` follows the thread.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
-use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
-use super::lock;
+use parking_lot::Mutex;
+
 use crate::sys::process::Process;
 use crate::sys::spawn::Launch;
 
@@ -44,7 +45,7 @@ impl Spawner {
 
 fn serve(queue: &Mutex<Receiver<Job>>) {
     loop {
-        let job = lock(queue).recv();
+        let job = queue.lock().recv();
         let Ok((launch, answer)) = job else { return };
         let started = launch.start();
         drop(launch);

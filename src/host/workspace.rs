@@ -4,16 +4,16 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
 use nix::errno::Errno;
 use nix::fcntl::{RenameFlags, renameat2};
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchown, unlinkat};
+use parking_lot::Mutex;
 
 use super::quota::{Quotas, Record};
 use super::slots::Slot;
-use super::{is_absent, lock, open_folder, root, tree};
+use super::{is_absent, open_folder, root, tree};
 use crate::policy::Root;
 use crate::policy::limits::ProfileLimits;
 use crate::wire::OpKey;
@@ -117,7 +117,7 @@ impl Workspace {
     }
 
     pub fn place(&mut self, home: &Workspaces, key: &OpKey) -> io::Result<()> {
-        let _alone = lock(&home.run_folders);
+        let _alone = home.run_folders.lock();
         let [path, run, org] = paths(key);
         let moved =
             [org, run].iter().try_for_each(|folder| match mkdirat(&home.runs, folder.as_str(), Mode::S_IRWXU) {
@@ -160,7 +160,7 @@ impl Workspace {
         }
         is_absent(parent.as_fd(), &path)?;
         self.place.as_ref().map_or(Ok(()), |key| {
-            let _alone = lock(&home.run_folders);
+            let _alone = home.run_folders.lock();
             remove_empty_parents(home, key)
         })
     }

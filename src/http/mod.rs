@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod held;
 mod stall;
 
 use std::str::FromStr;
@@ -20,6 +21,7 @@ use hyper_util::server::graceful::Watcher;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+pub use self::held::holding;
 use self::stall::StallLimit;
 use crate::wire::{ApiError, ErrorBody, ErrorCode, Invalid, NDJSON, RunKey, body_too_large};
 

@@ -1,8 +1,9 @@
 //! One operation's decisions. Equal ones share a record, and the list is bounded.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::policy::egress::Target;
@@ -32,7 +33,7 @@ struct Decision {
 
 impl Journal {
     pub fn record(&self, target: Option<&Target>, allowed: bool, reason: Option<&'static str>) -> Arc<Traffic> {
-        let mut entries = self.entries();
+        let mut entries = self.entries.lock();
         let mut decision = Decision { target: target.cloned(), allowed, reason };
         let is_full = entries.iter().filter(|(known, _)| known.allowed == allowed).count() >= RECORDS_MAX;
         if is_full && entries.iter().all(|(known, _)| *known != decision) {
@@ -54,7 +55,7 @@ impl Journal {
     /// The lines that bring a reader up to date. `reported` holds the counts that it has for each record.
     pub fn changes_since(&self, reported: &mut Vec<(u64, u64)>) -> Vec<u8> {
         let mut lines = Vec::new();
-        let entries = self.entries();
+        let entries = self.entries.lock();
         let counts: Vec<_> = entries
             .iter()
             .map(|(_, traffic)| (traffic.up.load(Ordering::Relaxed), traffic.down.load(Ordering::Relaxed)))
@@ -66,10 +67,6 @@ impl Journal {
         }
         *reported = counts;
         lines
-    }
-
-    fn entries(&self) -> MutexGuard<'_, Vec<(Decision, Arc<Traffic>)>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -2,8 +2,9 @@
 //! domain whose name servers hang from taking the threads of all others.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 /// Of the runtime's 512 threads for blocking work.
@@ -16,7 +17,7 @@ impl Domains {
     /// The places that `name` shares with all names that end in the same two labels.
     pub fn places_for(&self, name: &str) -> Arc<Semaphore> {
         let domain = name.rmatch_indices('.').nth(1).map_or(name, |(dot, _)| &name[dot + 1..]);
-        let mut busy = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut busy = self.0.lock();
         busy.get(domain).and_then(Weak::upgrade).unwrap_or_else(|| {
             busy.retain(|_, places| places.strong_count() > 0);
             let places = Arc::new(Semaphore::new(PER_DOMAIN_MAX));
@@ -40,6 +41,6 @@ mod tests {
         assert!(take("slow.test").is_none() && take("quick.test").is_some());
         drop(hung);
         assert!(take("slow.test").is_some());
-        assert_eq!(domains.0.lock().unwrap().len(), 1);
+        assert_eq!(domains.0.lock().len(), 1);
     }
 }

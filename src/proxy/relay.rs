@@ -3,10 +3,10 @@
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl};
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::Instant;
@@ -35,7 +35,7 @@ impl Activity {
     }
 
     pub async fn idle_for(&self, limit: Duration) {
-        let deadline = || *self.0.lock().unwrap_or_else(PoisonError::into_inner) + limit;
+        let deadline = || *self.0.lock() + limit;
         while Instant::now() < deadline() {
             tokio::time::sleep_until(deadline()).await;
         }
@@ -98,7 +98,7 @@ impl Leg<'_> {
 
     fn note(&self, bytes: usize) {
         self.count.fetch_add(bytes as u64, Ordering::Relaxed);
-        *self.activity.0.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *self.activity.0.lock() = Instant::now();
     }
 }
 
@@ -107,7 +107,7 @@ fn splice(from: impl AsFd, to: impl AsFd, limit: usize) -> io::Result<usize> {
 }
 
 fn take_pipe() -> io::Result<(PipeReader, PipeWriter)> {
-    if let Some(pipe) = SPARE_PIPES.lock().unwrap_or_else(PoisonError::into_inner).pop() {
+    if let Some(pipe) = SPARE_PIPES.lock().pop() {
         return Ok(pipe);
     }
     let pipe = io::pipe()?;
@@ -118,7 +118,7 @@ fn take_pipe() -> io::Result<(PipeReader, PipeWriter)> {
 
 /// Only for an empty pipe: its next user may serve another operation.
 fn return_pipe(pipe: (PipeReader, PipeWriter)) {
-    let mut spare = SPARE_PIPES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut spare = SPARE_PIPES.lock();
     if spare.len() < SPARE_PIPES_MAX {
         spare.push(pipe);
     }

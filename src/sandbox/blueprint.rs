@@ -1,12 +1,13 @@
 //! All that is the same for each sandbox of one kind, worked out once.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 
+use crate::host::Host;
 use crate::host::assets::Sealed;
-use crate::host::{Host, lock};
 use crate::plan::seccomp::{self, Arch};
 use crate::plan::{Inputs, Plan, Tools};
 use crate::policy::admission::Kind;
@@ -33,7 +34,7 @@ impl Builder {
     }
 
     pub(super) fn blueprint(&self, kind: &Kind, binds_state: bool) -> anyhow::Result<Arc<Blueprint>> {
-        let (mut blueprints, key) = (lock(&self.blueprints), (kind.clone(), binds_state));
+        let (mut blueprints, key) = (self.blueprints.lock(), (kind.clone(), binds_state));
         if let Some(blueprint) = blueprints.get(&key) {
             return Ok(Arc::clone(blueprint));
         }
@@ -77,7 +78,7 @@ impl Builder {
     }
 
     fn filter(&self, profile: SeccompProfile, memfd: bool) -> anyhow::Result<Arc<Sealed>> {
-        let mut filters = lock(&self.filters);
+        let mut filters = self.filters.lock();
         if let Some(filter) = filters.get(&(profile, memfd)) {
             return Ok(Arc::clone(filter));
         }

@@ -1,12 +1,11 @@
 //! How the rest of the daemon interrupts an operation.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Mutex;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::Mutex;
 
 use super::watchdog::{Overdue, Watchdog};
-use crate::host::lock;
 use crate::policy::admission::Verdict;
 use crate::wire::Reason;
 
@@ -46,7 +45,7 @@ impl Control {
 
     /// Whether the operation will end as `interruption` says. The first one wins, and none after `seal`.
     pub fn interrupt(&self, interruption: Interruption) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if !state.is_sealed && state.interruption.is_none() {
             state.interruption = Some(interruption);
             self.ring();
@@ -55,30 +54,30 @@ impl Control {
     }
 
     pub fn interruption(&self) -> Option<Interruption> {
-        lock(&self.state).interruption
+        self.state.lock().interruption
     }
 
     /// Settles whether it was interrupted, so that a cancel's answer and the result agree.
     pub fn seal(&self) -> Option<Interruption> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.is_sealed = true;
         state.interruption
     }
 
     /// To be called every `Watchdog::PERIOD`, from another thread than the operation's.
     pub fn enforce(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let is_interrupted = state.interruption.is_some();
         state.watchdog.iter_mut().for_each(|watchdog| watchdog.look(is_interrupted));
     }
 
     pub(super) fn post(&self, watchdog: Watchdog) {
-        lock(&self.state).watchdog = Some(watchdog);
+        self.state.lock().watchdog = Some(watchdog);
     }
 
     /// Returns what the watchdog killed the sandbox for, if it had to.
     pub(super) fn dismiss_watchdog(&self) -> Option<Overdue> {
-        lock(&self.state).watchdog.take()?.killed_for
+        self.state.lock().watchdog.take()?.killed_for
     }
 
     /// Wakes the operation's thread to look again.

@@ -208,14 +208,16 @@ impl Output {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::{Arc, Mutex};
+    use std::sync::Arc;
+
+    use parking_lot::Mutex;
 
     use super::*;
     use crate::wire::Digest;
 
     impl Forward for Arc<Mutex<Vec<Chunk>>> {
         fn send(&self, chunk: Chunk) {
-            self.lock().unwrap().push(chunk);
+            self.lock().push(chunk);
         }
 
         fn is_behind(&self) -> bool {
@@ -240,7 +242,7 @@ mod tests {
         let bytes = [0, 1].map(|index| {
             let delivered = &finished.delivered[index];
             let mut bytes = delivered.encoding.decode(delivered.inline.as_deref().unwrap_or("")).unwrap().into_owned();
-            for chunk in chunks.lock().unwrap().iter().filter(|chunk| chunk.stream == STREAMS[index]) {
+            for chunk in chunks.lock().iter().filter(|chunk| chunk.stream == STREAMS[index]) {
                 bytes.extend(chunk.encoding.decode(&chunk.data).unwrap().iter());
             }
             assert_eq!((&delivered.hash, delivered.written_bytes), (&Digest::of(&bytes), written[index].len() as u64));

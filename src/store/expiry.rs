@@ -44,7 +44,7 @@ impl Store {
 
     /// Removes the artifacts and states that have expired. Nothing, even if it is stored later, expires before the
     /// time that is returned.
-    pub fn expire(&self) -> Result<Option<Duration>, StoreError> {
+    pub fn expire(&self) -> Result<Duration, StoreError> {
         let artifacts_ms = self.lifetime_ms(self.limits.expire_seconds);
         let state_ms = self.lifetime_ms(self.limits.state_expire_seconds);
         let sql = "UPDATE runs SET name = NULL, files = 0, bytes = 0 WHERE id IN
@@ -60,7 +60,7 @@ impl Store {
         let artifacts = wait_ms("SELECT used_ms FROM runs WHERE name NOTNULL ORDER BY used_ms LIMIT 1", artifacts_ms)?;
         let state = wait_ms("SELECT used_ms FROM states WHERE used_ms > 0 ORDER BY used_ms LIMIT 1", state_ms)?;
         let retry = if all_removed { i64::MAX } else { RETRY_MS };
-        Ok(Some(Duration::from_millis(artifacts.min(state).min(retry).max(1).cast_unsigned())))
+        Ok(Duration::from_millis(artifacts.min(state).min(retry).max(1).cast_unsigned()))
     }
 
     /// Removes the blobs of every replaced or deleted artifact, also those whose removal failed before.

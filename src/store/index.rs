@@ -2,14 +2,14 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
 
 use anyhow::ensure;
+use parking_lot::{Mutex, MutexGuard};
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
+use super::StoreError;
 use super::blobs::BlobId;
-use super::{StoreError, lock};
 use crate::wire::{Artifact, RunKey};
 
 const FORMAT_VERSION: i64 = 1;
@@ -77,11 +77,11 @@ impl Index {
     }
 
     pub fn read(&self) -> MutexGuard<'_, Connection> {
-        lock(&self.reader)
+        self.reader.lock()
     }
 
     pub fn read_many(&self) -> MutexGuard<'_, Connection> {
-        lock(&self.bulk_reader)
+        self.bulk_reader.lock()
     }
 
     /// Runs `change` in one transaction.
@@ -90,7 +90,7 @@ impl Index {
         kind: Write,
         change: impl Fn(&Connection) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        let mut connection = lock(&self.writer);
+        let mut connection = self.writer.lock();
         connection.pragma_update(None, "synchronous", if kind == Write::Upkeep { "NORMAL" } else { "FULL" })?;
         let attempt = |connection: &mut Connection| {
             let transaction = connection.transaction_with_behavior(rusqlite::TransactionBehavior::Immediate)?;

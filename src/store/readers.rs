@@ -1,9 +1,8 @@
 //! Keeps a blob on disk from its look-up until it is opened or linked, without ever making a reader wait.
 
 use std::collections::BTreeSet;
-use std::sync::{Condvar, Mutex};
 
-use super::lock;
+use parking_lot::{Condvar, Mutex};
 
 #[derive(Default)]
 pub struct Readers {
@@ -21,7 +20,7 @@ pub struct Reading<'a>(&'a Readers, u64);
 
 impl Readers {
     pub fn enter(&self) -> Reading<'_> {
-        let mut tickets = lock(&self.tickets);
+        let mut tickets = self.tickets.lock();
         let ticket = tickets.last + 1;
         tickets.last = ticket;
         tickets.out.insert(ticket);
@@ -30,15 +29,15 @@ impl Readers {
 
     /// Returns once all who might have seen the index as it was before now are done.
     pub fn outlast(&self) {
-        let tickets = lock(&self.tickets);
+        let mut tickets = self.tickets.lock();
         let last = tickets.last;
-        drop(self.returned.wait_while(tickets, |tickets| tickets.out.first().is_some_and(|oldest| *oldest <= last)));
+        self.returned.wait_while(&mut tickets, |tickets| tickets.out.first().is_some_and(|oldest| *oldest <= last));
     }
 }
 
 impl Drop for Reading<'_> {
     fn drop(&mut self) {
-        lock(&self.0.tickets).out.remove(&self.1);
+        self.0.tickets.lock().out.remove(&self.1);
         self.0.returned.notify_all();
     }
 }

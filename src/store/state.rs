@@ -5,14 +5,15 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, fstat, mkdirat};
 use nix::unistd::{fchown, fsync};
+use parking_lot::Mutex;
 
 use super::index::{self, Index, Queries, Write, count};
-use super::{Store, StoreError, lock, now_ms, private_folder, state_usage};
+use super::{Store, StoreError, now_ms, private_folder, state_usage};
 use crate::host::tree::{self, Modes};
 use crate::policy::Root;
 use crate::policy::limits::{ProfileLimits, Quota};
@@ -61,7 +62,7 @@ impl States {
     }
 
     fn lock_alone(self: &Arc<Self>, name: String) -> Result<StateLease, StoreError> {
-        let mut holders = lock(&self.holders);
+        let mut holders = self.holders.lock();
         if holders.contains_key(&name) {
             return Err(busy());
         }
@@ -76,7 +77,7 @@ impl States {
         action: impl FnOnce(&StateLease) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
         let name = index::run_name(run);
-        let turn = match lock(&self.holders).entry(name.clone()).or_insert_with(|| Holder::Routes(0, Arc::default())) {
+        let turn = match self.holders.lock().entry(name.clone()).or_insert_with(|| Holder::Routes(0, Arc::default())) {
             Holder::Alone => return Err(busy()),
             Holder::Routes(requests, turn) => {
                 *requests += 1;
@@ -84,7 +85,7 @@ impl States {
             }
         };
         let lease = self.lease(name);
-        let _turn = lock(&turn);
+        let _turn = turn.lock();
         action(&lease)
     }
 
@@ -233,7 +234,7 @@ impl StateLease {
 
 impl Drop for StateLease {
     fn drop(&mut self) {
-        let mut holders = lock(&self.states.holders);
+        let mut holders = self.states.holders.lock();
         match holders.get_mut(&self.name) {
             Some(Holder::Routes(requests @ 2.., _)) => *requests -= 1,
             _ => drop(holders.remove(&self.name)),

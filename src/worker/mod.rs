@@ -95,18 +95,6 @@ async fn guard(State(worker): Shared, request: Request, next: Next) -> Response 
     response
 }
 
-/// A body that gives its share of `maxRequestBytes` back once it has been sent on.
-struct Charged {
-    body: Bytes,
-    _share: Option<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Charged {
-    fn as_ref(&self) -> &[u8] {
-        &self.body
-    }
-}
-
 async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, ApiError> {
     let ((head, body), mut shares) = (request.into_parts(), None::<OwnedSemaphorePermit>);
     let reserve = |bytes: usize| {
@@ -124,7 +112,7 @@ async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, A
     let accept = if wants_stream(&head.headers) { NDJSON } else { JSON };
     let request = worker.supervisor.request(Method::POST, edge::OPS);
     let request = request.header(header::CONTENT_TYPE, JSON).header(header::ACCEPT, accept);
-    let body = whole(Bytes::from_owner(Charged { body, _share: shares }));
+    let body = whole(crate::http::holding(body, shares));
     Ok(relay(worker.supervisor.send(request, body, Duration::from_millis(timeout_ms) + QUEUE_ALLOWANCE).await?, ()))
 }
 

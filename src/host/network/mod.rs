@@ -12,10 +12,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, unshare};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use routing::Routing;
@@ -124,7 +125,7 @@ impl ProxyNetwork {
 
     fn link_check(&self) -> Check {
         let _one_at_a_time = self.proving.lock();
-        let last = self.proof().clone();
+        let last = self.proof.lock().clone();
         if let Some((check, _)) = last.filter(|(check, at)| check.ok || at.elapsed() < FAILED_PROOF_LASTS) {
             return check;
         }
@@ -135,17 +136,13 @@ impl ProxyNetwork {
     }
 
     fn remember(&self, check: Check) {
-        *self.proof() = Some((check, Instant::now()));
+        *self.proof.lock() = Some((check, Instant::now()));
     }
 
     fn wire_a_scratch_namespace(&self) -> Result<(), Unavailable> {
         let namespace = scratch_namespace().map_err(Unavailable::kernel("make a network namespace"))?;
         let (mut wiring, _) = Wiring::build(&self.host, namespace.as_fd())?;
         wiring.remove().map_err(|error| Unavailable::kernel("remove a link")(io::Error::other(format!("{error:#}"))))
-    }
-
-    fn proof(&self) -> MutexGuard<'_, Option<(Check, Instant)>> {
-        self.proof.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -6,10 +6,11 @@ use std::net::{Shutdown, TcpListener};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
@@ -60,7 +61,7 @@ impl Session {
     pub fn finish(self) -> Vec<EgressRecord> {
         self.control.shutdown(Shutdown::Write).ok();
         let complete = self.ended.recv_timeout(ANSWER_TIMEOUT).unwrap_or(false);
-        let mut records = std::mem::take(&mut *self.records.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut records = std::mem::take(&mut *self.records.lock());
         if !complete {
             let (host, reason) = (ANY_HOST.to_owned(), Some("proxy_lost".to_owned()));
             records.push(EgressRecord { host, port: 0, allowed: false, reason, bytes_up: 0, bytes_down: 0 });
@@ -102,7 +103,7 @@ async fn follow(reports: UnixStream, records: &Mutex<Vec<EgressRecord>>) -> io::
     loop {
         let mut line = Vec::new();
         (&mut reports).take(LINE_MAX_BYTES as u64).read_until(b'\n', &mut line).await?;
-        let mut records = records.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut records = records.lock();
         match serde_json::from_slice(&line)? {
             Report::Record(place, record) if place < records.len() => records[place] = record,
             Report::Record(place, record) if place == records.len() && place < LIST_MAX => records.push(record),

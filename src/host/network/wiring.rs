@@ -4,13 +4,14 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::io;
 use std::net::{SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use ipnet::Ipv4Net;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, sockopt};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::firewall::Firewall;
 use super::lease::{Lease, LeasePool};
@@ -39,7 +40,7 @@ impl HostSide {
     }
 
     pub fn pool(&self) -> MutexGuard<'_, LeasePool> {
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+        self.pool.lock()
     }
 
     /// Removes the links that a crash of this instance left. Its tables ended with its socket.
@@ -80,7 +81,7 @@ impl HostSide {
     }
 
     fn with_firewall(&self, change: impl FnOnce(&mut Firewall) -> io::Result<()>) -> io::Result<()> {
-        match &mut *self.firewall.lock().unwrap_or_else(PoisonError::into_inner) {
+        match &mut *self.firewall.lock() {
             Some(firewall) => change(firewall),
             unopened => change(unopened.insert(Firewall::open()?)),
         }

@@ -88,7 +88,7 @@ fn a_run_expires_after_its_last_use() {
     it.put("idle", &[("a", "")]).unwrap();
     it.put("used", &[("a", "")]).unwrap();
     it.age(900);
-    assert!(it.store.expire().unwrap().unwrap().as_secs() <= 160);
+    assert!(it.store.expire().unwrap().as_secs() <= 160);
     it.get("used", "a").unwrap();
     it.names("idle");
     it.age(900);

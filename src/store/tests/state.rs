@@ -1,6 +1,8 @@
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::symlink;
 
+use parking_lot::Mutex;
+
 use super::*;
 use crate::policy::limits::Quota;
 
@@ -12,7 +14,7 @@ struct Recorder(Arc<Mutex<Vec<(&'static str, usize)>>>);
 impl Recorder {
     fn note(&self, call: &'static str, dir: BorrowedFd) -> io::Result<()> {
         let entries = fs::read_dir(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&dir)))?.count();
-        lock(&self.0).push((call, entries));
+        self.0.lock().push((call, entries));
         Ok(())
     }
 }
@@ -70,7 +72,7 @@ fn the_quota_is_set_before_the_first_file_and_released_after_the_last() {
     assert_eq!([mode(folder.clone()), mode(folder.join("dir")), mode(folder.join("dir/a"))], [0o700, 0o755, 0o755]);
     assert!(matches!(put(&it, "large", &"x".repeat((1 << 20) + 1)), Err(StoreError::Full(_))));
     it.store.remove_run(&run("r")).unwrap();
-    assert_eq!(*lock(&calls), [("limit", 0), ("limit", 1), ("limit", 1), ("release", 0)]);
+    assert_eq!(*calls.lock(), [("limit", 0), ("limit", 1), ("limit", 1), ("release", 0)]);
     assert_eq!(it.count("state"), 0);
 }
 
@@ -115,7 +117,7 @@ fn a_state_expires_by_its_own_clock_but_not_while_it_is_held() {
     let (idle, held) = (state_folder(&it, "idle"), state_folder(&it, "held"));
     let _lease = it.store.lock_state(&run("held")).unwrap();
     it.age(2000);
-    assert!(it.store.expire().unwrap().unwrap().as_secs() > 500);
+    assert!(it.store.expire().unwrap().as_secs() > 500);
     assert_eq!((idle.exists(), held.exists(), it.names("idle").len()), (false, true, 1));
 }
 
