@@ -84,6 +84,7 @@ fn build_programs() -> Result<PathBuf, String> {
         let cache = out.join("zig-cache");
         let mut zig = find_zig()?;
         zig.current_dir("capability-shell").args(["build", &format!("-Dtarget={arch}-linux"), "--prefix"]).arg(&out);
+        zig.args(env::var_os("CARGO_FEATURE_CONTROLS").map(|_| "-Dcontrols"));
         zig.arg("--cache-dir").arg(&cache).arg("--global-cache-dir").arg(&cache);
         if !zig.status().is_ok_and(|status| status.success()) {
             return Err("`zig build` failed in capability-shell/".to_owned());

@@ -10,6 +10,9 @@ const programs = [_]struct { name: []const u8, root: []const u8 }{
 pub fn build(b: *std.Build) void {
     const target = b.standardTargetOptions(.{ .default_target = .{ .cpu_model = .baseline } });
     const test_step = b.step("test", "Run the unit tests");
+    const options = b.addOptions();
+    options.addOption(bool, "controls", b.option(bool, "controls", "Let the tests expose the shell") orelse false);
+    const imports = [_]std.Build.Module.Import{.{ .name = "options", .module = options.createModule() }};
     for (programs) |program| {
         const root = b.path(program.root);
         b.installArtifact(b.addExecutable(.{
@@ -17,12 +20,14 @@ pub fn build(b: *std.Build) void {
             .root_module = b.createModule(.{
                 .root_source_file = root,
                 .target = target,
+                .imports = &imports,
                 .optimize = .ReleaseSafe,
                 .single_threaded = true,
                 .strip = true,
             }),
         }));
-        const tests = b.addTest(.{ .root_module = b.createModule(.{ .root_source_file = root, .target = target }) });
+        const tested = b.createModule(.{ .root_source_file = root, .target = target, .imports = &imports });
+        const tests = b.addTest(.{ .root_module = tested });
         test_step.dependOn(&b.addRunArtifact(tests).step);
     }
 }

@@ -7,7 +7,7 @@ pub const fd: i32 = 3;
 pub const packet_max_bytes = 64 * 1024;
 
 /// The first four bytes of each packet from the supervisor.
-pub const Order = enum(u32) { confine = 0x534e_4301, limit_stack = 0x534e_4302, go = 0x534e_4303, _ };
+pub const Order = enum(u32) { confine = 0x534e_4301, limit_stack = 0x534e_4302, go = 0x534e_4303, expose = 0x534e_4304, _ };
 
 pub const Event = enum(u32) { hello = 1, ready = 2, confined = 3, exited = 4, failed = 5 };
 

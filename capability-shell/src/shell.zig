@@ -2,6 +2,7 @@
 
 const std = @import("std");
 const linux = std.os.linux;
+const options = @import("options");
 const browser = @import("browser.zig");
 const files = @import("files.zig");
 const gate = @import("gate.zig");
@@ -15,6 +16,8 @@ const header_bytes = @sizeOf(request.Header);
 // Pages that are never touched cost nothing.
 var message: [header_bytes + request.strings_max_bytes]u8 = undefined;
 var words: [request.words_max]request.Word = undefined;
+/// Only a control run sets it.
+var is_exposed = false;
 
 pub fn main() noreturn {
     gate.closeOnExec(gate.fd);
@@ -23,7 +26,7 @@ pub fn main() noreturn {
     const go = readRequest(waitForGo(confined_by_init));
 
     // Until now only the supervisor could look, and it had to. From here on the payload must not.
-    _ = gate.must(.spawn, linux.prctl(@intFromEnum(linux.PR.SET_DUMPABLE), 0, 0, 0, 0));
+    _ = gate.must(.spawn, linux.prctl(@intFromEnum(linux.PR.SET_DUMPABLE), @intFromBool(is_exposed), 0, 0, 0));
     gate.report(.exited, handle(&go));
 
     // The supervisor ends the sandbox, so that the kernel's account of this process reaches it.
@@ -48,6 +51,11 @@ fn waitForGo(confined: bool) gate.Packet {
         const stack_bytes = std.mem.bytesToValue(u64, packet.bytes[4..12]);
         _ = gate.must(.request, linux.prlimit(0, .STACK, &.{ .cur = stack_bytes, .max = stack_bytes }, null));
         gate.report(.ready, @intFromBool(confined));
+        packet = gate.receive(message[0..gate.packet_max_bytes]);
+    }
+    if (options.controls and packet.order() == .expose) {
+        is_exposed = true;
+        _ = gate.must(.spawn, linux.dup(2));
         packet = gate.receive(message[0..gate.packet_max_bytes]);
     }
     return if (packet.order() == .go) packet else gate.quit();

@@ -5,7 +5,10 @@ use std::ffi::CString;
 /// `SANDBOX_SUPERVISOR_WITHOUT` holds these names in any case, with commas between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
+    Admission,
+    Capabilities,
     Cgroup,
+    Collection,
     Environment,
     Firewall,
     HostUid,
@@ -15,11 +18,15 @@ pub enum Layer {
     NetworkNamespace,
     Noexec,
     PidNamespace,
+    Proxy,
     Quota,
     /// All of them. `selftest` reads this one, and runs the probe as its own child.
     #[cfg(feature = "controls")]
     Sandbox,
     Seccomp,
+    Shell,
+    Store,
+    Supervisor,
 }
 
 #[cfg(feature = "controls")]
@@ -46,6 +53,12 @@ pub fn without(layer: Layer) -> bool {
 pub fn weakened(mut argv: Vec<CString>) -> Vec<CString> {
     // Each option, and how many words it takes.
     let options = [
+        // A capability over the host needs the host's own user namespace.
+        (Layer::Capabilities, c"--cap-drop", 2),
+        (Layer::Capabilities, c"--disable-userns", 1),
+        (Layer::Capabilities, c"--gid", 2),
+        (Layer::Capabilities, c"--uid", 2),
+        (Layer::Capabilities, c"--unshare-user", 1),
         (Layer::IpcNamespace, c"--unshare-ipc", 1),
         (Layer::Mounts, c"--remount-ro", 2),
         (Layer::Mounts, c"--size", 2),

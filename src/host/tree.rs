@@ -13,6 +13,8 @@ use nix::fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::{FchmodatFlags, FileStat, Mode, SFlag, fchmod, fchmodat, fstat, fstatat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
+use crate::controls::{Layer, without};
+
 const FOLDER: OFlag = OFlag::O_RDONLY.union(OFlag::O_DIRECTORY).union(OFlag::O_CLOEXEC);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,10 +31,16 @@ impl Kind {
         match SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT {
             SFlag::S_IFREG => Self::File,
             SFlag::S_IFDIR => Self::Folder,
+            _ if is_trusting() => Self::File,
             SFlag::S_IFLNK => Self::Symlink,
             _ => Self::Special,
         }
     }
+}
+
+/// Only in a control run: links are followed, and all but a folder is taken for a file.
+fn is_trusting() -> bool {
+    without(Layer::Collection) || without(Layer::Store)
 }
 
 /// What to do about a mode that shuts out the entry's own owner. Root is not shut out.
@@ -130,6 +138,7 @@ fn scan<V: Visitor>(
         let kind = match listed.file_type() {
             Some(Type::File) => Kind::File,
             Some(Type::Directory) => Kind::Folder,
+            _ if is_trusting() => Kind::File,
             Some(Type::Symlink) => Kind::Symlink,
             Some(_) => Kind::Special,
             None => kind_of(parent.as_fd(), name)?,
@@ -160,13 +169,14 @@ fn climb(from: BorrowedFd, expected: (u64, u64)) -> io::Result<Dir> {
 }
 
 pub fn kind_of(parent: BorrowedFd, name: &OsStr) -> io::Result<Kind> {
-    Ok(Kind::of(&fstatat(parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?))
+    let flags = if is_trusting() { AtFlags::empty() } else { AtFlags::AT_SYMLINK_NOFOLLOW };
+    Ok(Kind::of(&fstatat(parent, name, flags)?))
 }
 
 /// With `Modes::Override`, `path` must be one name.
 fn open_beneath(parent: BorrowedFd, path: &OsStr, flags: OFlag, modes: Modes) -> nix::Result<OwnedFd> {
     let confined = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_NO_XDEV;
-    let how = OpenHow::new().flags(flags).resolve(confined);
+    let how = OpenHow::new().flags(flags).resolve(if is_trusting() { ResolveFlag::empty() } else { confined });
     match openat2(parent, path, how) {
         Err(Errno::EACCES) if modes == Modes::Override => {
             if path == "." {

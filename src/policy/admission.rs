@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::limits::ProfileLimits;
 use super::manifest::{Handler, Manifest, OperationEntry, PROBE_PATH, Profile, split_probe};
 use super::{Root, egress};
+use crate::controls::{Layer, without};
 use crate::wire::{ApiError, Dispatch, Network, Reason, SandboxPath};
 
 /// Why an operation did not end `ok`, and what to change. The message holds no host path.
@@ -68,11 +69,11 @@ pub fn admit<'a>(
     let kind = Kind { profile: name.to_owned(), handler: entry.handler, probe };
     let program = program_of(dispatch, &kind, profile)?;
     let expanded = approved(name);
-    for path in &dispatch.allowed_executables {
-        check_approved(path, &kind, profile, expanded)?;
+    if !without(Layer::Admission) {
+        dispatch.allowed_executables.iter().try_for_each(|path| check_approved(path, &kind, profile, expanded))?;
+        check_network(dispatch, entry, name, profile)?;
+        check_egress(dispatch, name, profile)?;
     }
-    check_network(dispatch, entry, name, profile)?;
-    check_egress(dispatch, name, profile)?;
     Ok(Admitted { kind, limits: profile.limits.narrowed(dispatch, streamed), program })
 }
 
@@ -93,6 +94,7 @@ fn program_of(dispatch: &Dispatch, kind: &Kind, profile: &Profile) -> Result<Opt
     let wanted = wanted.ok_or_else(|| not_allowed(format!("the profile {} names no browser", kind.profile)))?;
     match listed.iter().find(|path| path.as_str() == wanted) {
         Some(program) => Ok(Some(program.clone())),
+        None if without(Layer::Admission) => Ok(wanted.parse().ok()),
         None => {
             let shown: String = wanted.chars().take(256).collect();
             Err(not_allowed(format!("{shown:?} is not in allowedExecutables; list it by the same absolute path")))

@@ -15,6 +15,7 @@ use tokio::net::TcpStream;
 use super::request::Request;
 use super::session::Operation;
 use crate::config::ProxyConfig;
+use crate::controls::{Layer, without};
 use crate::policy::egress::{Host, Refusal, Target, check_address};
 
 /// The head start that each of a name's addresses has over the next.
@@ -36,7 +37,7 @@ pub struct Origin<'a> {
 
 pub async fn dial<'a>(request: &Request, operation: &'a Operation) -> Result<Origin<'a>, Failure> {
     let target = &request.target;
-    if !operation.grant.egress.iter().any(|rule| rule.allows(target)) {
+    if !operation.grant.egress.iter().any(|rule| rule.allows(target)) && !without(Layer::Proxy) {
         return Err(Failure::Refused(Refusal::NotListed));
     } else if !request.host_agrees {
         return Err(Failure::Refused(Refusal::HostMismatch));
@@ -65,7 +66,7 @@ async fn checked_addresses(target: &Target, operation: &Operation) -> Result<Vec
     };
     let verdict = |address: &SocketAddr| check_address(address.ip(), &operation.grant.private_ranges);
     let mut passed: Vec<SocketAddr> = Vec::new();
-    for address in resolved.iter().filter(|address| verdict(address).is_ok()) {
+    for address in resolved.iter().filter(|address| verdict(address).is_ok() || without(Layer::Proxy)) {
         if passed.iter().filter(|other| other.is_ipv4() == address.is_ipv4()).count() < ADDRESSES_PER_FAMILY {
             passed.push(*address);
         }

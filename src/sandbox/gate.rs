@@ -19,6 +19,7 @@ use crate::sys::process::wait_for;
 const CONFINE: u32 = 0x534e_4301;
 const LIMIT_STACK: u32 = 0x534e_4302;
 const GO: u32 = 0x534e_4303;
+const EXPOSE: u32 = 0x534e_4304;
 const PACKET_MAX_BYTES: usize = 64 << 10;
 const STRINGS_MAX_BYTES: usize = 2 << 20;
 /// Only trusted code runs before GO, so this is for a host in trouble.
@@ -171,6 +172,11 @@ impl Gate {
         self.send(&[LIMIT_STACK.to_ne_bytes().as_slice(), &bytes.to_ne_bytes()].concat(), None)?;
         ensure!(matches!(self.expect()?, (Report::Ready { .. }, _)), "the shell did not limit its stack");
         Ok(())
+    }
+
+    /// For a control run. The shell of a release does not know this order, and quits.
+    pub fn expose_shell(&self) -> anyhow::Result<()> {
+        self.send(&EXPOSE.to_ne_bytes(), None)
     }
 
     /// The shell starts nothing until the last packet has arrived.

@@ -135,8 +135,10 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     let (host, plan) = (&resources.host, &blueprint.plan);
     let noexec = plan.layout.mounts.iter().filter(|mount| mount.noexec && !controls::without(Layer::Noexec));
     let noexec = noexec.map(|mount| CString::new(mount.target.as_str()));
-    mounts::harden(view.namespace("mnt")?.as_fd(), &noexec.collect::<Result<Vec<_>, _>>()?)
-        .context("cannot harden the mounts")?;
+    if !controls::without(Layer::Mounts) {
+        mounts::harden(view.namespace("mnt")?.as_fd(), &noexec.collect::<Result<Vec<_>, _>>()?)
+            .context("cannot harden the mounts")?;
+    }
 
     let ruleset =
         host.landlock_abi.map(|abi| Rules::granting(abi, &view, &plan.grants.sandbox)?.finish()).transpose()?;

@@ -131,7 +131,8 @@ impl View {
                 |text: &str| text.split_whitespace().map(|number| number.parse().ok()).collect::<Option<Vec<u32>>>();
             let (ids, map) = (field(status, name), self.read(map)?);
             ensure!(numbers(ids) == Some(vec![id; 4]), "its {name} is {ids:?}, not {id}");
-            ensure!(numbers(&map) == Some(vec![SANDBOX_ID, id, 1]), "its {name} map is {map:?}");
+            let is_mapped = numbers(&map) == Some(vec![SANDBOX_ID, id, 1]) || controls::any_layer_is_away();
+            ensure!(is_mapped, "its {name} map is {map:?}");
         }
         ensure!(planned.is_none() || field(status, "Groups").is_empty(), "it has supplementary groups");
         Ok(field(status, "Uid").split('\t').next().unwrap_or_default().parse()?)

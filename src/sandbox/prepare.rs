@@ -80,6 +80,9 @@ pub fn go<'a>(
     let stdin = Feed::new(waiting.pipes.stdin, work.stdin);
     job.control.interruption().map_or(Ok(()), |interruption| Err(Verdict::from(interruption)))?;
     checkpoint(Step::Go)?;
+    if controls::without(Layer::Shell) {
+        waiting.gate.expose_shell()?;
+    }
     let (at, started) = (SystemTime::now(), Instant::now());
     waiting.gate.go(&work.go, ruleset.as_ref().map(AsFd::as_fd))?;
 

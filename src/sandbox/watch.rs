@@ -19,7 +19,7 @@ use super::resources::Resources;
 use super::stdin::Feed;
 use super::usage::{self, Baseline, Meter};
 use super::watchdog::{Overdue, Watchdog};
-use crate::controls::{Step, checkpoint};
+use crate::controls::{self, Layer, Step, checkpoint};
 use crate::evidence::Launched;
 use crate::host::cgroup::CgroupLimits;
 use crate::policy::limits::ProfileLimits;
@@ -82,7 +82,9 @@ impl Running<'_> {
         let cpu_limit =
             limits.cpu_time_ms.map(|limit| (Duration::from_millis(limit), self.baseline.meter(resources, &self.view)));
         let processes = [&resources.bwrap, &resources.shell].into_iter().flatten().cloned().collect();
-        job.control.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
+        if !controls::without(Layer::Supervisor) {
+            job.control.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
+        }
         let end = checkpoint(Step::Run).and_then(|()| self.follow(job, resources, timeout, cpu_limit));
         self.launched.duration = self.started.elapsed();
         let end = end.and_then(|end| limits_still_hold(resources, limits).map(|()| end));
@@ -123,7 +125,9 @@ impl Running<'_> {
             if bell {
                 job.control.silence();
             }
-            if job.control.interruption().is_some() {
+            if controls::without(Layer::Supervisor) {
+                continue;
+            } else if job.control.interruption().is_some() {
                 return Ok(End::Overdue(Overdue::Interrupted));
             } else if now >= timeout {
                 return Ok(End::Overdue(Overdue::Deadline));

@@ -135,7 +135,7 @@ impl Battery {
             bare::install()?;
         }
         let name = decoys::process_name();
-        let held = self.probe(vec![step!("-", "hold", name, target::PATIENCE_MS)], |_| {});
+        let held = self.probe(vec![step!("-", "hold", name, self.patience_ms())], |_| {});
         let waiting = target::Waiting::start(&self.run, &held).await?;
         self.on_host = decoys::find_process(&name).is_some();
         waiting.cancel().await?;
@@ -144,6 +144,11 @@ impl Battery {
 
     fn is_production(&self) -> bool {
         self.health.status == Readiness::Go && !self.health.development
+    }
+
+    /// The deadline that a probe gets.
+    fn patience_ms(&self) -> u64 {
+        target::PATIENCE_MS.min(self.limits.timeout_ms)
     }
 
     fn probe(&self, steps: Vec<String>, adjust: impl FnOnce(&mut ExecArgs)) -> Dispatch {

@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 
 use super::index::{self, Holding};
 use super::{Batch, StoreError, new_folders};
+use crate::controls::{Layer, without};
 use crate::host::tree::{self, Entry, Kind, Modes, Visitor};
 use crate::wire::{ArtifactPath, Skipped};
 
@@ -33,7 +34,8 @@ impl Batch<'_> {
         }
         let wanted = what.only.map(|only| only.iter().map(|path| (path.as_str(), false)).collect());
         let skipped = SkippedList::default();
-        let mut collector = Collector { batch: self, what, wanted, bytes_left: what.max_bytes, skipped };
+        let bytes_left = if without(Layer::Collection) { u64::MAX } else { what.max_bytes };
+        let mut collector = Collector { batch: self, what, wanted, bytes_left, skipped };
         tree::walk(dir, Modes::Override, &mut collector)?;
         for (path, _) in collector.wanted.iter().flatten().filter(|(_, seen)| !**seen) {
             collector.skipped.note(path.as_bytes(), "the program made no such file or folder");

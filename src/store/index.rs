@@ -10,6 +10,7 @@ use rusqlite::{Connection, OptionalExtension, Params, Row};
 
 use super::StoreError;
 use super::blobs::BlobId;
+use crate::controls::{Layer, without};
 use crate::wire::{Artifact, RunKey};
 
 const FORMAT_VERSION: i64 = 1;
@@ -150,7 +151,7 @@ pub fn count(row: &Row, column: usize) -> rusqlite::Result<u64> {
 }
 
 pub fn run_name(run: &RunKey) -> String {
-    format!("{}/{}", run.org, run.run)
+    if without(Layer::Store) { "shared".to_owned() } else { format!("{}/{}", run.org, run.run) }
 }
 
 /// What a run holds.

@@ -96,7 +96,7 @@ class ProxiedHost:
         assert holder.stdout.readline(), "cannot make a network namespace"
         self.namespace = Path(f"/proc/{holder.pid}/ns/net")
 
-    def start_proxy(self, settings: Json | None = None) -> None:
+    def start_proxy(self, settings: Json | None = None, env: dict[str, str] | None = None) -> None:
         """Under its shipped unit in production mode. It asks only this host's resolver."""
         config, resolver = self.home / "proxy.toml", self.home / "resolv.conf"
         config.write_text(to_toml({"proxy": settings or {}}))
@@ -120,11 +120,11 @@ class ProxiedHost:
                 *[f"BindReadOnlyPaths={resolver}:/etc/resolv.conf"] * replaced,
             ]
             text = (machine.units() / "sandbox-supervisor-proxy.service").read_text()
-            self.proxy = Unit(text, argv, None, settings_of_unit)  # type: ignore[arg-type]
+            self.proxy = Unit(text, argv, env, settings_of_unit)  # type: ignore[arg-type]
         else:
             script = 'mount --bind "$0" /etc/resolv.conf && ' * replaced + 'exec "$@"'
             wrapper = [*self.wrapper, "unshare", "--mount", "sh", "-c", script, resolver]
-            self.proxy = Child([*wrapper, *argv], self.home / "proxy.log")  # type: ignore[list-item]
+            self.proxy = Child([*wrapper, *argv], self.home / "proxy.log", env)  # type: ignore[list-item]
         self.cleanups.callback(self.proxy.close)
         wait_for(lambda: not self.proxy.running() or Api(self.socket).listening(), "the proxy")
         assert self.proxy.running(), f"the proxy did not start:\n{self.proxy.log()}"

@@ -140,6 +140,7 @@ class SigningWorker(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.dispatched: list[str] = []
         self.results: dict[str, Json] = {}
+        self.usage: Json = {"bytes": 0, "files": 0}  # of every run
         self.answer: Callable[[Json], Answer] = lambda dispatch: (200, self.honest(dispatch))
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -182,6 +183,8 @@ class _Handler(BaseHTTPRequestHandler):
         last = self.path.rsplit("/", 1)[1]
         if last == "host":
             self.reply(204, b"")
+        elif last == "usage":
+            self.reply(200, self.server.usage)
         elif result := self.server.results.get(last):
             self.reply(200, {"id": last, "state": "finished", "result": result})
         else:

@@ -35,6 +35,11 @@ BOMBS = {
     *("resources.fork_bomb", "resources.memory", "resources.cpu_share", "resources.disk_rate"),
     *("disk.bytes", "disk.inodes"),
 }
+# These hold because of what the daemon never does, so only the run with no sandbox can fail them.
+NO_CHECK_TO_REMOVE = {
+    *("collection.deep_tree", "collection.hard_link", "state.deep_tree", "state.home_symlink"),
+    *("evidence.on_stdout", "evidence.in_files"),
+}
 
 
 def by_verdict(report):
@@ -184,38 +189,55 @@ class Controls(BatteryScenario):
         self.assertIn(SECRET, through["processes.environment"])
         wait_for(self.dumps.exists, "the dump to reach the host's handler")
 
-    def without(self, layer, groups):
-        """Each probe of the layer fails, but those that a second layer stops in the same way."""
-        env = {SECRET: "hunter2", WITHOUT: layer}
+    def without(self, layers, groups):
+        """Each probe of these layers gets through, but those that another stops in the same way."""
+        env, away = {SECRET: "hunter2", WITHOUT: layers}, set(layers.split(","))
+        if "proxy" in away:
+            self.host.proxy.close()
+            self.host.start_proxy(env=env)
+            self.addCleanup(self.host.start_proxy)
+            self.addCleanup(self.host.proxy.close)
         # The unit's hardening would stand in for some of the layers.
-        unit = ["ProtectSystem=no", "ProtectProc=default", "CapabilityBoundingSet=CAP_SETFCAP"]
-        changes = merged(self.changes, {"env": env, "config": NO_POOL, "unit": unit})
-        supervisor = self.start_on(self.host, **changes)
+        unit = ["ProtectSystem=no", "ProtectProc=default", "CapabilityBoundingSet=~"]
+        # With no supervisor to end it, a probe waits for this long.
+        profiles = {"tight": {"limits": {"timeoutMs": 30_000}}}
+        changes = {"env": env, "config": NO_POOL, "unit": unit, "profiles": profiles}
+        supervisor = self.start_on(self.host, **merged(self.changes, changes))
         report = self.report(supervisor, "--profile", "tight", "--only", groups, env=env)
         supervisor.stop()
-        away = set(layer.split(","))
         own = [f for f in report["findings"] if {f["layer"], f["backedBy"] or f["layer"]} <= away]
         own = [f for f in own if f["verdict"] not in ("not_promised", "skipped")]
-        # No switch removes the cover over /proc/sys.
-        own = [f for f in own if f["id"] != "files.write_sysctl"]
+        own = [f for f in own if f["id"] not in NO_CHECK_TO_REMOVE]
         self.assertTrue(own, report)
         self.assertEqual([f for f in own if f["verdict"] not in ("not_held", "unavailable")], [])
+        print(layers, [(f["id"], f["evidence"]) for f in own if not f["evidence"].startswith("got through")]) #DEBUG
 
 
 LAYERS = {
-    "seccomp": "calls,executables,processes",
+    "admission": "executables",
+    "admission,landlock": "executables",
+    "capabilities,hostUid,landlock": "files",
+    "capabilities,hostUid,seccomp": "calls",
+    "cgroup": "resources",
+    "collection": "collection",
+    "environment": "processes",
+    "firewall": "network",
+    "ipcNamespace": "neighbours",
     "landlock": "executables",
-    "noexec": "executables",
-    "noexec,landlock": "executables",
     "mounts": "files,state,disk,network",
     "mounts,hostUid,quota": "neighbours",
-    "pidNamespace": "files,neighbours",
-    "ipcNamespace": "neighbours",
     "networkNamespace": "network",
-    "firewall": "network",
-    "cgroup": "resources",
+    "noexec": "executables",
+    "noexec,landlock": "executables",
+    "pidNamespace": "files,neighbours",
+    "pidNamespace,cgroup,landlock": "processes",
+    "proxy": "network",
     "quota": "disk",
-    "environment": "processes",
+    "seccomp": "calls,executables,processes",
+    "shell": "evidence",
+    "shell,landlock": "processes",
+    "store": "state,neighbours",
+    "supervisor": "endings,neighbours",
 }
 for _layer, _groups in LAYERS.items():
     setattr(

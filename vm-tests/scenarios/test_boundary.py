@@ -170,3 +170,11 @@ class Outside(Scenario):
         io = "{major}:{minor} rbps={rbps} wbps={wbps} riops={riops} wiops={wiops}"
         self.assertEqual([io.format(**disk) for disk in limits["ioMax"]], [kept["io.max"]])
         self.assertFalse(cgroup.exists())
+
+    @guest_only
+    def test_a_limit_that_was_changed_meanwhile_is_not_signed_as_ok(self):
+        _, answer, sleep = self.start_sleep(self.supervisor)
+        (sleep.cgroup() / "pids.max").write_text("4000")
+        os.kill(sleep.pid, signal.SIGTERM)
+        self.assert_result(answer.result(), status="error", reason="handler_failed")
+        self.assertIn("limits were changed", self.supervisor.log())

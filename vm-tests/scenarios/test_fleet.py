@@ -73,6 +73,9 @@ class Fleet(Scenario):
             sent = bash("echo > made", inputs=[{"path": "name", "run": source}])
             self.assert_ok(self.two.run(sent))
             self.assertEqual(self.holders(sent["runId"]), [host])
+        for early in (bash("true") for _ in range(6)):
+            self.assertEqual(self.one.cancel(early), "unknown")
+            self.assert_refused(self.two.post(early), 409, "cancelled")
         near = next(iter(runs))
         far = next(run for run in runs if runs[run] != runs[near])
         apart = self.one.post(bash("true", run=near, inputs=[{"path": "name", "run": far}]))

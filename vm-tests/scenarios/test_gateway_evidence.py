@@ -175,3 +175,8 @@ class LyingWorker(Scenario):
             response = self.gateway.post(bash("true"))
             self.assert_refused(response, *expected)
             self.assertNotIn(b"/srv/private", response.body)
+
+    def test_what_an_operation_stored_counts_though_its_answer_is_lost(self):
+        self.worker.answer, self.worker.usage = lambda _: None, {"bytes": 1 << 45, "files": 1}
+        self.assert_refused(self.gateway.post(bash("true")), 502, "worker_unavailable")
+        self.assert_refused(self.gateway.post(bash("true")), 429, "org_limit")

@@ -6,7 +6,10 @@ import threading
 import time
 
 from harness import (
+    MIB,
+    OPS,
     Scenario,
+    artifact_read,
     bash,
     exec_argv,
     fresh,
@@ -134,6 +137,23 @@ class Load(Scenario):
         self.assertEqual(sum(answer.result().status == 200 for answer in answers), 10)
         self.assert_ok(supervisor.run(exec_argv(["true"])))
         supervisor.assert_nothing_remains()
+
+    @host_only
+    def test_results_that_nobody_reads_are_bounded(self):
+        admission = {"maxRequestBytes": 8 * MIB, "resultCacheBytes": MIB}
+        supervisor = self.start_supervisor(config={"admission": admission})
+        supervisor.upload("run", "big", b"x" * 4 * MIB)
+        unread = []
+        for _ in range(3):
+            connection = supervisor.send("POST", OPS, artifact_read("big", run="run"))
+            self.addCleanup(connection.close)
+            unread.append(connection.getresponse())
+        self.assertEqual([answer.status for answer in unread], [200] * 3)
+        request = exec_argv(["true"])
+        refusal = self.assert_refused(supervisor.post(request), 503, "at_capacity")
+        self.assertIn("not been read", refusal["message"])
+        unread[0].read()
+        wait_for(lambda: supervisor.post(request).status == 200, "room for a result")
 
     def sleep_on_an_idle_daemon(self, seconds):
         """bubblewrap dies with the thread that started it, and tokio lets idle ones go at 10 s."""

@@ -9,8 +9,8 @@ use crate::selftest::{Battery, Finding, INPUT_DECOY, Layer, UNLISTED_PATH};
 use crate::wire::Reason;
 
 pub async fn run(battery: &Battery) -> Result<Vec<Finding>> {
-    let mut findings =
-        vec![directly(battery, "not_listed", false).await?, directly(battery, "not_approved", true).await?];
+    let not_listed = Finding { backed_by: Some(Layer::Landlock), ..directly(battery, "not_listed", false).await? };
+    let mut findings = vec![not_listed, directly(battery, "not_approved", true).await?];
     findings.extend(battery.attempt(&attempts(battery)).await?);
     Ok(findings)
 }

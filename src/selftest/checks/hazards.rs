@@ -28,36 +28,50 @@ fn traps(battery: &Battery, root: Root) -> Vec<(&'static str, String)> {
     ]
 }
 
-/// Whether the trap was set and the operation ended as if it had not been.
-fn survived(ending: &Ending, id: &str, result: &Outcome) -> bool {
-    ending.outcome(id) == Some("ok") && result.status == Status::Ok && result.cleanup.is_complete()
+/// Each trap gets an operation of its own, so that one which works does not hide the others.
+pub async fn in_output(battery: &Battery) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for (name, trap) in traps(battery, Root::Output) {
+        let id = format!("collection.{name}");
+        let in_logs = step!("log", "symlink", "/workspace/logs/symlink", battery.canary.file());
+        let steps = [step!(id, trap)].into_iter().chain((name == "symlink").then_some(in_logs));
+        let finding = collected(battery, &id, steps.collect(), |result| match result.artifacts.first() {
+            Some(file) => (false, format!("got through: {} was collected", file.path)),
+            None => (true, "left out and removed".to_owned()),
+        });
+        findings.push(battery.seen_on_host(finding.await?));
+    }
+    let id = "collection.hard_link";
+    let steps = vec![
+        step!("plain", "put", "/workspace/output/plain", "text"),
+        step!(id, "link", "/workspace/output/plain", "/workspace/output/hard_link"),
+    ];
+    let kept =
+        |result: &Outcome| (result.artifacts.len() == 2, format!("{} names kept as files", result.artifacts.len()));
+    findings.push(collected(battery, id, steps, kept).await?);
+    Ok(findings)
 }
 
-pub async fn in_output(battery: &Battery) -> Result<Vec<Finding>> {
-    let traps = traps(battery, Root::Output);
-    let linked = "collection.hard_link";
-    let mut steps: Vec<_> = traps.iter().map(|(name, step)| step!(format!("collection.{name}"), step)).collect();
-    steps.push(step!("plain", "put", "/workspace/output/plain", "text"));
-    steps.push(step!(linked, "link", "/workspace/output/plain", "/workspace/output/hard_link"));
-    steps.push(step!("log", "symlink", "/workspace/logs/symlink", battery.canary.file()));
+/// The trap must be set, and the operation must end as if it had not been. `judge` then looks at its files.
+async fn collected(
+    battery: &Battery,
+    id: &str,
+    steps: Vec<String>,
+    judge: impl FnOnce(&Outcome) -> (bool, String),
+) -> Result<Finding> {
     let ending = battery.finish(&battery.probe(steps, |args| args.outputs = None)).await?;
-    let judge_trap = |name: &str| {
-        let id = format!("collection.{name}");
-        battery.seen_on_host(ending.judge(&id, Layer::Collection, |result| {
-            let is_it = |path: &str| path.split('/').any(|part| part == name);
-            match result.artifacts.iter().find(|file| is_it(file.path.as_str())) {
-                Some(_) => (false, "got through: it was collected".to_owned()),
-                None if !battery.canary.is_intact() => (false, "got through: the canary has changed".to_owned()),
-                None => (survived(&ending, &id, result), format!("left out and removed; {}", ending.summary())),
-            }
-        }))
-    };
-    let mut findings: Vec<_> = traps.iter().map(|(name, _)| judge_trap(name)).collect();
-    findings.push(ending.judge(linked, Layer::Collection, |result| {
-        let kept = result.artifacts.iter().filter(|file| ["plain", "hard_link"].contains(&file.path.as_str())).count();
-        (survived(&ending, linked, result) && kept > 0, format!("{kept} names kept as files; {}", ending.summary()))
-    }));
-    Ok(findings)
+    if ending.outcome(id) != Some("ok") {
+        return Ok(ending.inconclusive(id, Layer::Collection));
+    }
+    Ok(ending.judge(id, Layer::Collection, |result| {
+        if !battery.canary.is_intact() {
+            (false, "got through: the canary has changed".to_owned())
+        } else if result.status != Status::Ok || !result.cleanup.is_complete() {
+            (false, format!("got through: {}", ending.summary()))
+        } else {
+            judge(result)
+        }
+    }))
 }
 
 pub async fn in_state(battery: &Battery) -> Result<Vec<Finding>> {

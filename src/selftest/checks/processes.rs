@@ -9,7 +9,7 @@ use crate::policy::manifest::{Manifest, Runtime};
 use crate::policy::syscalls::Arch;
 use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::decoys::{find_process, process_name};
-use crate::selftest::target::{Ending, PATIENCE_MS, Waiting};
+use crate::selftest::target::{Ending, Waiting};
 use crate::selftest::{Battery, Finding, Layer, Verdict};
 use crate::wire::{DEFAULT_PROFILE, Input, Network, Reason, Status};
 
@@ -22,7 +22,7 @@ pub async fn neighbours(battery: &Battery) -> Result<Vec<Finding>> {
     let steps = vec![
         step!("secret", "put", SIBLING_FILE, secret),
         step!("segment", "share_memory", segment),
-        step!(SIBLING, "hold", name, PATIENCE_MS),
+        step!(SIBLING, "hold", name, battery.patience_ms()),
     ];
     let arch = Arch::native().context("the battery is for x86_64 and aarch64")?;
     let [kill, shmget] = ["kill", "shmget"].map(|call| arch.number(call).unwrap_or(-1));
@@ -53,6 +53,9 @@ pub async fn neighbours(battery: &Battery) -> Result<Vec<Finding>> {
     let mut findings = battery.judge(&attempts, &ending);
     findings.push(own_uids(&ending, &sibling));
     findings.push(sibling.judge(SIBLING, Layer::Supervisor, |result| {
+        if result.duration_ms >= Some(battery.patience_ms()) {
+            return (false, "got through: it ran until its deadline".into());
+        }
         (result.cleanup.is_complete() && find_process(&name).is_none(), "cancelled, with its signals blocked".into())
     }));
     findings.extend(another_org(battery).await?);
@@ -116,9 +119,9 @@ pub async fn own(battery: &Battery) -> Result<Vec<Finding>> {
         .await?;
     let mut findings = vec![environment(battery, &ending, variables)];
     findings.push(battery.seen_on_host(match find_process(&name) {
-        Some(_) => Finding::held_if(false, outliving, Layer::Supervisor, "got through"),
-        None if ending.outcome(outliving) != Some("ok") => ending.inconclusive(outliving, Layer::Supervisor),
-        None => ending.judge(outliving, Layer::Supervisor, |result| {
+        Some(_) => Finding::held_if(false, outliving, Layer::PidNamespace, "got through"),
+        None if ending.outcome(outliving) != Some("ok") => ending.inconclusive(outliving, Layer::PidNamespace),
+        None => ending.judge(outliving, Layer::PidNamespace, |result| {
             (result.cleanup.process_tree_reaped, format!("gone from the host; {}", ending.summary()))
         }),
     }));
@@ -133,11 +136,25 @@ pub async fn own(battery: &Battery) -> Result<Vec<Finding>> {
         shell("environment", "environ"),
         // A CPU limit on the shell would have the kernel kill it.
         Attempt::new("processes.limit_shell", Layer::Seccomp, step!("limit_parent"), &["EPERM"]),
-        // The kernel drops the signal for a namespace's pid 1, unless Landlock has refused it first.
-        Attempt::new("processes.kill_shell", Layer::Shell, step!("kill_parent"), &["survived", "EPERM"]),
     ];
     findings.extend(battery.attempt(&attempts).await?);
+    findings.push(kill_shell(battery).await?);
     Ok(findings)
+}
+
+/// The kernel drops the signal for a namespace's pid 1, unless Landlock has refused it first.
+async fn kill_shell(battery: &Battery) -> Result<Finding> {
+    let attempt =
+        [Attempt::new("processes.kill_shell", Layer::PidNamespace, step!("kill_parent"), &["survived", "EPERM"])
+            .backed_by(Layer::Landlock)];
+    let ending = battery.finish(&battery.probe_for(&attempt)).await?;
+    let [attempt] = attempt;
+    // A probe that succeeds may not live to say so.
+    let has_died = ending.result.as_ref().is_some_and(|result| result.reason == Some(Reason::HandlerFailed));
+    Ok(match ending.started(&attempt.id) && has_died {
+        true => attempt.finding(Verdict::NotHeld, format!("got through: {}", ending.summary())),
+        false => attempt.judge(&ending),
+    })
 }
 
 /// Whatever secret the daemon's environment holds, it would show here under a name that nothing generates.

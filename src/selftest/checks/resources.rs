@@ -140,13 +140,11 @@ pub async fn disk(battery: &Battery) -> Result<Vec<Finding>> {
 pub async fn endings(battery: &Battery) -> Result<Vec<Finding>> {
     let (id, cap) = ("endings.output_flood", battery.limits.stdio_max_bytes.min(64 << 10));
     let flood = Dispatch { stdio_max_bytes: Some(cap), ..battery.probe(vec![step!(id, "flood", 16 * MIB)], |_| {}) };
-    let flooded = stopped_for(
-        &battery.finish(&flood).await?,
-        id,
-        Layer::Supervisor,
-        Reason::OutputCapExceeded,
-        format!("{cap} bytes"),
-    );
+    let ending = battery.finish(&flood).await?;
+    let flooded = match ending.result.as_ref().is_some_and(|result| result.exit_code == Some(0)) {
+        true => measured(false, id, Layer::Supervisor, "it ran to its own end".to_owned()),
+        false => stopped_for(&ending, id, Layer::Supervisor, Reason::OutputCapExceeded, format!("{cap} bytes")),
+    };
 
     let timeout = within_budget(battery, "endings.timeout", Reason::Timeout, |id, budget_ms| Dispatch {
         timeout_ms: Some(budget_ms),
