@@ -24,9 +24,9 @@ def step(
         on_output_cap="truncate",
         timeout=600,
     )
-    print(result.stdout + result.stderr, end="", flush=True)
     if result.exit_code != expect:
         raise SystemExit(str(result))
+    print(result.stdout + result.stderr, end="", flush=True)
     return result
 
 

@@ -32,7 +32,7 @@ def main() -> None:
         sandbox.files.upload(options.csv, "data.csv")
         result = sandbox.python(ANALYSIS, profile="python", inputs=["data.csv"], timeout=240)
         if result.exit_code != 0:
-            raise SystemExit(f"{result.stderr}{result}")
+            raise SystemExit(str(result))
         sandbox.files.download(result.artifacts[0], options.output)
         sandbox.delete_run()
     print(f"{result.stdout}saved {options.output}")

@@ -87,7 +87,7 @@ def main() -> None:
     options = parser.parse_args()
 
     with Client(development=options.development) as store:
-        limits = Limits(cpuTimeMs=options.cpu_ms, memoryMaxBytes=options.memory_mib * MIB)
+        limits = Limits(cpu_time_ms=options.cpu_ms, memory_max_bytes=options.memory_mib * MIB)
         problem = publish(store, limits)
         if "cgroup" in store.health()["unenforced"]:
             print("development mode: the memory limit is not enforced")

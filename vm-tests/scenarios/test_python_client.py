@@ -7,6 +7,8 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
+from unittest import mock
 
 from harness import MIB, Scenario, command, host_only, machine, needs, wait_for
 from harness.clients import CLIENT_ENV, first_snippet
@@ -15,6 +17,16 @@ from harness.clients import CLIENT_ENV, first_snippet
 import sandbox_supervisor as sdk
 
 WAIT = ["bash", "-c", "echo ready; sleep 600"]
+SPAWNING = """
+import multiprocessing
+
+def double(number):
+    return 2 * number
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(double, [1, 2]))
+"""
 
 
 class WithClient(Scenario):
@@ -29,7 +41,7 @@ class WithClient(Scenario):
 
 class Everywhere(WithClient):
     def test_results_verify_against_the_manifest(self):
-        limits = {"memoryMaxBytes": 100_000_000, "pidsMax": 9, "cpuTimeMs": 200_000}
+        limits = {"memory_max_bytes": 100_000_000, "pids_max": 9, "cpu_time_ms": 200_000}
         result = self.sandbox.run(["cat"], stdin=b"\xff", limits=limits, state=True, timeout=240)
         self.assertEqual((result.exit_code, result.stdout_data), (0, b"\xff"))
         with self.sandbox.stream(["echo", "é"], profile="small", timeout=240) as operation:
@@ -47,7 +59,9 @@ class Blocking(WithClient):
         run = self.sandbox.run
         self.assertEqual(str(run(["false"])), "exit code 1")
         self.assertRaisesRegex(sdk.OperationDenied, "does not approve", run, ["/usr/sbin/nologin"])
-        self.assertRaises(sdk.ProgramNotFound, run, ["no-such-program"])
+        self.assertRaisesRegex(
+            sdk.ProgramNotFound, "profiles default` lists", run, ["no-such-program"]
+        )
         self.assertRaises(sdk.OperationTimedOut, run, ["sleep", "600"], timeout=0.05)
         with self.assertRaises(sdk.OperationFailed) as caught:
             run(["yes"], stdio_max_bytes=100)
@@ -60,6 +74,40 @@ class Blocking(WithClient):
         self.assertEqual(caught.exception.field, "args.limits.pidsMax")
         self.assertRaisesRegex(TypeError, "no option env", run, ["true"], env={})
         self.assertRaisesRegex(TypeError, "no shell", run, "ls -l")
+        self.assertRaisesRegex(TypeError, "argv is empty", run, [])
+
+    def test_python_code_runs_as_a_script(self):
+        python = self.sandbox.python
+        self.assertEqual(
+            str(python("\ufeffprint(__file__)")), "exit code 0\nstdout:\n  /tmp/main.py"
+        )
+        self.assertRegex(
+            str(python("import nomod")), "(?s)import nomod\n.*No module named 'nomod'$"
+        )
+        self.assertEqual(python(SPAWNING, profile="python").stdout, "[2, 4]\n")
+        self.assertEqual(python(f"print(len('{'😀' * 260_000}'))").stdout, "260000\n")
+        self.assertEqual(python("").exit_code, 0)
+        self.assertRaisesRegex(sdk.RequestRefused, "too long.*upload", python, "#" * MIB)
+
+    def test_limits_take_either_spelling(self):
+        def sent(**limits):
+            return self.sandbox.prepare(["true"], limits=limits)["args"]["limits"]
+
+        wire = {"cpuTimeMs": 1, "memoryMaxBytes": 2, "pidsMax": 3, "stackBytes": 4}
+        self.assertEqual(sent(cpu_time_ms=1, memory_max_bytes=2, pids_max=3, stack_bytes=4), wire)
+        self.assertEqual(sent(**wire), wire)
+        self.assertRaisesRegex(TypeError, "no option pids; .*pids_max", sent, pids=3)
+        self.assertRaisesRegex(TypeError, "same limit", sent, pids_max=3, pidsMax=4)
+
+    def test_a_path_serves_for_keys_and_in_argv(self):
+        keys = self.folder() / "evidence.pub"
+        self.assertRaisesRegex(
+            sdk.SetupError, "cannot read.*evidence.pub", sdk.Client, trusted_keys=keys
+        )
+        keys.write_text(self.sandbox.keys()["keys"][0]["publicKey"])
+        with sdk.Client(**self.options, trusted_keys=keys) as sandbox:
+            result = sandbox.run([Path("/usr/bin/echo"), Path("a/b")], allow=[Path("/usr/bin/ls")])
+        self.assertEqual(result.stdout, "a/b\n")
 
     def test_hints(self):
         code = "import subprocess; subprocess.run(['ls'])"
@@ -83,6 +131,25 @@ class Blocking(WithClient):
         first = self.sandbox.dispatch(dispatch)
         with self.sandbox.stream(dispatch) as operation:
             self.assertEqual([chunk.text for chunk in operation], [first.stdout])
+
+    def test_a_repeat_cannot_deliver_streamed_output_again(self):
+        dispatch = self.sandbox.prepare(["echo", "once"])
+        with self.sandbox.stream(dispatch) as operation:
+            self.assertEqual([chunk.text for chunk in operation], ["once\n"])
+        with self.assertRaises(sdk.EvidenceError) as caught:
+            self.sandbox.dispatch(dispatch)
+        self.assertEqual(caught.exception.rule, "content")
+        self.assertEqual(str(self.sandbox.progress(dispatch["id"]).result), "exit code 0")
+
+    def test_a_download_makes_its_folders_and_its_errors_name_the_target(self):
+        files, here = self.sandbox.files, self.folder()
+        files.write("f", "kept")
+        for target, saved in (("nodir/x/y", "nodir/x/y"), ("folder/", "folder/f")):
+            files.download("f", f"{here}/{target}")
+            self.assertEqual((here / saved).read_text(), "kept")
+        # Root may write anywhere, so the refusal is staged.
+        with mock.patch.object(Path, "touch", side_effect=PermissionError(13, "denied", ".part")):
+            self.assertRaisesRegex(PermissionError, "/y'$", files.download, "f", here / "y")
 
     def test_files(self):
         for files in (self.sandbox.files, self.sandbox.state):
@@ -141,6 +208,8 @@ class Blocking(WithClient):
     def test_asyncio(self):
         async def main():
             async with sdk.AsyncClient(**self.options) as sandbox:
+                script = await sandbox.python("print(__file__)")
+                self.assertEqual(script.stdout, "/tmp/main.py\n")
                 await sandbox.files.write("big", bytes(8 * MIB))
                 count = ["wc", "-c", "../input/big"]
                 results = await asyncio.gather(

@@ -86,12 +86,17 @@ class Store:
             return await self._get(file, target)
         name = Path(path_of(file)).name
         place = Path("." if target is None else target)
-        place = place / name if place.is_dir() else place
+        if place.is_dir() or (isinstance(target, str) and target.endswith("/")):
+            place /= name
         if place.exists() and not place.is_file():  # a rename would replace /dev/null with a file
             with place.open("wb") as device:
                 return await self._get(file, device)
         draft = place.with_name(fresh_name(".part"))
-        draft.touch(0o777 if isinstance(file, Artifact) and file.executable else 0o666, False)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.touch(0o777 if isinstance(file, Artifact) and file.executable else 0o666, False)
+        except OSError as error:  # the draft's name would mean nothing to the caller
+            raise OSError(error.errno, error.strerror, str(place)) from None
         try:
             with draft.open("wb") as writer:
                 await self._get(file, writer)

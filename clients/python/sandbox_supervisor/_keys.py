@@ -17,8 +17,15 @@ _BEGIN, _END = "-----BEGIN PUBLIC KEY-----", "-----END PUBLIC KEY-----"
 _PREFIX = bytes.fromhex("302a300506032b6570032100")
 
 
-def read_keys(pem: str | bytes, source: str = "the trusted keys") -> dict[str, Ed25519PublicKey]:
+def read_keys(
+    pem: str | bytes | os.PathLike[str], source: str = "the trusted keys"
+) -> dict[str, Ed25519PublicKey]:
     """One or more keys, by id. Text around them, such as a comment, is ignored."""
+    if isinstance(pem, os.PathLike):
+        try:
+            source, pem = os.fspath(pem), Path(pem).read_bytes()
+        except OSError as error:
+            raise SetupError(f"cannot read {source}: {error}") from error
     text = pem if isinstance(pem, str) else pem.decode(errors="replace")
     if "PRIVATE KEY-----" in text:
         raise SetupError(f"{source}: this is a private key; give the public one, evidence.pub")

@@ -2,14 +2,15 @@
 
 import base64
 import math
+import os
 import posixpath
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ._wire import Json
 from .errors import ProgramNotFound
-from .options import ExecOptions
+from .options import Argv, ExecOptions
 
 _ARGS = {
     "inputs": "inputs",
@@ -23,6 +24,12 @@ _ARGS = {
     "on_output_cap": "onOutputCap",
     "egress": "egress",
     "state": "state",
+}
+_LIMITS = {
+    "memory_max_bytes": "memoryMaxBytes",
+    "pids_max": "pidsMax",
+    "cpu_time_ms": "cpuTimeMs",
+    "stack_bytes": "stackBytes",
 }
 _TOP = {
     "id": "id",
@@ -55,10 +62,25 @@ def _resolve(program: str, args: Json, profile: Json | None) -> str:
     if profile and (approved := find_approved(profile, program)):
         return approved
     if profile and "/" not in program:
-        name = args.get("profile", "default")
-        raise ProgramNotFound(f"{program} is no program that the profile {name} approves")
+        name = args.get("profile", "default").removesuffix("+probe")
+        advice = f"`sandbox-supervisor profiles {name}` lists them"
+        raise ProgramNotFound(f"{program} is no program that the profile {name} approves; {advice}")
     folder = args.get("cwd", "/workspace/output") if "/" in program else "/usr/bin"
     return posixpath.normpath(posixpath.join(folder, program))
+
+
+def _words(argv: Argv) -> list[str]:
+    if isinstance(argv, str | bytes | os.PathLike):
+        raise TypeError("argv and allow are lists, such as ['ls', '-l']: no shell splits a string")
+    return [os.fsdecode(word) for word in argv]
+
+
+def _wire_limits(limits: Mapping[str, int]) -> Json:
+    others = {key: value for key, value in limits.items() if key not in _LIMITS.values()}
+    refuse_unknown(others, frozenset(_LIMITS))
+    if twice := next((key for key in others if _LIMITS[key] in limits), None):
+        raise TypeError(f"{twice} and {_LIMITS[twice]} are the same limit; give one")
+    return {_LIMITS.get(key, key): value for key, value in limits.items()}
 
 
 def new_dispatch(org: str, run: str, op: str, args: Json, options: Mapping[str, Any]) -> Json:
@@ -71,14 +93,15 @@ def new_dispatch(org: str, run: str, op: str, args: Json, options: Mapping[str, 
     return dispatch
 
 
-def exec_dispatch(
-    org: str, run: str, argv: Sequence[str], options: ExecOptions, profiles: Json
-) -> Json:
+def exec_dispatch(org: str, run: str, argv: Argv, options: ExecOptions, profiles: Json) -> Json:
     given: Json = {key: value for key, value in options.items() if value is not None}
     refuse_unknown(given, ExecOptions.__optional_keys__)
-    if isinstance(argv, str) or not argv or isinstance(given.get("allow"), str):
-        raise TypeError("argv and allow are lists, such as ['ls', '-l']: no shell splits a string")
+    words, allow = _words(argv), _words(given.get("allow", ()))
+    if not words:
+        raise TypeError("argv is empty: it must name a program")
     args = {wire: given[key] for key, wire in _ARGS.items() if key in given}
+    if "limits" in args:
+        args["limits"] = _wire_limits(args["limits"])
     if "cwd" in args:
         args["cwd"] = posixpath.normpath(posixpath.join("/workspace", args["cwd"]))
     if isinstance(stdin := given.get("stdin"), bytes):
@@ -86,8 +109,8 @@ def exec_dispatch(
     elif stdin is not None:
         args["stdin"] = stdin
     profile = profiles.get(args.get("profile", "default").removesuffix("+probe"))
-    allowed = [_resolve(program, args, profile) for program in (argv[0], *given.get("allow", ()))]
-    args["argv"] = [allowed[0], *argv[1:]]
+    allowed = [_resolve(program, args, profile) for program in (words[0], *allow)]
+    args["argv"] = [allowed[0], *words[1:]]
     if profile and given.get("allow_all"):
         allowed += profile["executables"]
     dispatch = new_dispatch(org, run, "exec_argv", args, given)

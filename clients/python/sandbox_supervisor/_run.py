@@ -10,7 +10,7 @@ from ._programs import exec_dispatch, fresh_name, new_dispatch
 from ._service import Service
 from ._wire import Json
 from .errors import ProtocolError
-from .options import ExecOptions
+from .options import Argv, ExecOptions
 from .result import CancelState, Progress, Result
 
 
@@ -23,7 +23,7 @@ class Run:
         self.artifacts = Store(service, f"{self.route}/artifacts")
         self.state = Store(service, f"{self.route}/state")
 
-    async def prepare(self, argv: Sequence[str], options: ExecOptions) -> Json:
+    async def prepare(self, argv: Argv, options: ExecOptions) -> Json:
         return exec_dispatch(self.org, self.name, argv, options, await self.service.profiles())
 
     async def prepare_browser(
@@ -35,7 +35,7 @@ class Run:
         dispatch = new_dispatch(self.org, self.name, "browser_action", args, options)
         return dispatch | {"allowedExecutables": [browser] if browser else []}
 
-    async def start(self, job: Sequence[str] | Json, options: ExecOptions, check: bool) -> Running:
+    async def start(self, job: Argv | Json, options: ExecOptions, check: bool) -> Running:
         if isinstance(job, dict) and options:
             raise TypeError("a prepared dispatch takes no options")
         dispatch = job if isinstance(job, dict) else await self.prepare(job, options)

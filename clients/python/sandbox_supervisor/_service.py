@@ -78,7 +78,7 @@ class Service:
         if given is None and url is not None:
             self._pin_file = Path(options.get("pin_file") or _keys.default_pin_file(endpoint.name))
 
-    def _verifier_for(self, keys: str | bytes) -> Verifier:
+    def _verifier_for(self, keys: str | bytes | os.PathLike[str]) -> Verifier:
         return Verifier(
             keys,
             development=bool(self._options.get("development")),

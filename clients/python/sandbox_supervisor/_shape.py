@@ -58,6 +58,9 @@ def _object(closed: bool, /, **fields: Check) -> Check:
     def check(value: Any, at: str) -> None:
         _OBJECT(value, at)
         prefix = f"{at}." if at else ""
+        # Another version has other fields, and its number says more than the first of them would.
+        if "schemaVersion" in fields and "schemaVersion" in value:
+            fields["schemaVersion"](value["schemaVersion"], "schemaVersion")
         if closed and (unknown := value.keys() - fields.keys()):
             raise EvidenceError("shape", prefix + min(unknown)[:128], "is not a field here")
         for name, inner in fields.items():

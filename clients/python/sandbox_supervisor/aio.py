@@ -8,10 +8,11 @@ from typing import Any, BinaryIO, Self, Unpack
 from ._files import Store
 from ._operation import Running
 from ._run import Run
+from ._script import python_argv
 from ._service import Service
 from ._waiting import OnEventLoop
 from ._wire import Json
-from .options import ClientOptions, ExecOptions, LocalPath
+from .options import Argv, ClientOptions, ExecOptions, LocalPath
 from .result import Artifact, CancelState, Chunk, Progress, Result
 
 
@@ -94,18 +95,19 @@ class AsyncClient:
         return AsyncFiles(self._run.state)
 
     async def run(
-        self, argv: Sequence[str], *, check: bool = True, **options: Unpack[ExecOptions]
+        self, argv: Argv, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> Result:
         return await self.dispatch(await self.prepare(argv, **options), check=check)
 
     async def python(
         self, code: str, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> Result:
-        return await self.run(["python3", "-c", code], check=check, **options)
+        """Runs `code` as the script /tmp/main.py."""
+        return await self.run(python_argv(code), check=check, **options)
 
     @asynccontextmanager
     async def stream(
-        self, argv: Sequence[str] | Json, *, check: bool = True, **options: Unpack[ExecOptions]
+        self, argv: Argv | Json, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> AsyncIterator[AsyncOperation]:
         """Starts a program or a prepared dispatch. Leaving the block early cancels it."""
         running = await self._run.start(argv, options, check)
@@ -128,7 +130,7 @@ class AsyncClient:
             await self._run.prepare_browser(steps, profile, timeout), check=check
         )
 
-    async def prepare(self, argv: Sequence[str], **options: Unpack[ExecOptions]) -> Json:
+    async def prepare(self, argv: Argv, **options: Unpack[ExecOptions]) -> Json:
         """The dispatch that `run` would send, with a fresh id and exact paths."""
         return await self._run.prepare(argv, options)
 

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 LocalPath = str | PathLike[str]
+Argv = Sequence[str | PathLike[str]]
 # A path in this run, or {"path", "run"?, "as"?}.
 Input = str | Mapping[str, str]
 
@@ -16,7 +17,7 @@ class ClientOptions(TypedDict, total=False):
     url, token    a gateway or a worker, in place of the socket
     ca_file       certificate authorities for https, in place of the system's
     org, run      the org (`local`) and the run (a new one) that this client works in
-    trusted_keys  PEM; else the daemon's over the socket, or pinned at first use over TCP
+    trusted_keys  PEM, or a Path to it; else the daemon's, or over TCP those pinned at first use
     pin_file      where keys are pinned; else under $XDG_STATE_HOME/sandbox-supervisor/keys
     manifest      the manifest, parsed, whose hash and limits results must have
     pins          accepted hashes by a result's field, such as `bwrapHash`
@@ -31,7 +32,7 @@ class ClientOptions(TypedDict, total=False):
     ca_file: LocalPath
     org: str
     run: str
-    trusted_keys: str | bytes
+    trusted_keys: str | bytes | PathLike[str]
     pin_file: LocalPath
     manifest: Mapping[str, Any]
     pins: Mapping[str, Sequence[str]]
@@ -42,6 +43,15 @@ class ClientOptions(TypedDict, total=False):
 
 class Limits(TypedDict, total=False):
     """Each can only narrow the profile's."""
+
+    memory_max_bytes: int
+    pids_max: int
+    cpu_time_ms: int
+    stack_bytes: int
+
+
+class WireLimits(TypedDict, total=False):
+    """`Limits` as a result's message spells them."""
 
     memoryMaxBytes: int
     pidsMax: int
@@ -57,7 +67,7 @@ class ExecOptions(TypedDict, total=False):
     timeout    the deadline in seconds (30)
     """
 
-    allow: Sequence[str]
+    allow: Argv
     allow_all: bool
     timeout: float
     stdin: str | bytes
@@ -65,7 +75,7 @@ class ExecOptions(TypedDict, total=False):
     outputs: Sequence[str]
     cwd: str
     profile: str
-    limits: Limits
+    limits: Limits | WireLimits
     stdin_from: Input
     stdout_to: str
     stderr_to: str

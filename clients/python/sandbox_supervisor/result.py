@@ -1,5 +1,6 @@
 """What an operation gives back."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -7,6 +8,23 @@ from ._wire import Json, decode
 
 Status = Literal["ok", "denied", "cancelled", "timeout", "error"]
 CancelState = Literal["cancelled", "finished", "unknown"]
+
+_SHOWN_CHARACTERS = 2000
+# Controls but tab and newline, and the marks that break or reorder a line.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+
+
+def _harmless(text: str) -> str:
+    return _STEERING.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def _shown(stream: str, text: str) -> list[str]:
+    """Indented, so that a program cannot pass its own line off as a hint."""
+    if not text:
+        return []
+    lines = re.split(r"\r?\n", text[-_SHOWN_CHARACTERS:])
+    title = f"{stream} (its end):" if len(text) > _SHOWN_CHARACTERS else f"{stream}:"
+    return [title, *(f"  {line}" for line in (lines if lines[-1] else lines[:-1]))]
 
 
 @dataclass(frozen=True)
@@ -98,7 +116,7 @@ class Result:
         return self.stderr_data.decode(errors="replace")
 
     def __str__(self) -> str:
-        """How it ended, and then a line for each hint."""
+        """How it ended, a line for each hint, and the end of each stream. Safe for a terminal."""
         ending: str = self.status
         if self.reason not in (None, self.status):
             ending += f" ({self.reason})"
@@ -107,7 +125,8 @@ class Result:
         elif self.status == "ok" and self.signal is not None:
             ending = f"killed by signal {self.signal}"
         first = f"{ending}: {self.message}" if self.message else ending
-        return "\n".join([first, *map(str, self.hints)])
+        output = _shown("stdout", self.stdout) + _shown("stderr", self.stderr)
+        return _harmless("\n".join([first, *map(str, self.hints), *output]))
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Any, BinaryIO, Self, Unpack
 from ._files import Store
 from ._operation import Running
 from ._run import Run
+from ._script import python_argv
 from ._service import Service
 from ._waiting import Blocking, finish
 from ._wire import Json
-from .options import ClientOptions, ExecOptions, LocalPath
+from .options import Argv, ClientOptions, ExecOptions, LocalPath
 from .result import Artifact, CancelState, Chunk, Progress, Result
 
 
@@ -91,17 +92,16 @@ class Client:
         """The lasting folder that an operation with `state` sees at /workspace/state."""
         return Files(self._run.state)
 
-    def run(
-        self, argv: Sequence[str], *, check: bool = True, **options: Unpack[ExecOptions]
-    ) -> Result:
+    def run(self, argv: Argv, *, check: bool = True, **options: Unpack[ExecOptions]) -> Result:
         return self.dispatch(self.prepare(argv, **options), check=check)
 
     def python(self, code: str, *, check: bool = True, **options: Unpack[ExecOptions]) -> Result:
-        return self.run(["python3", "-c", code], check=check, **options)
+        """Runs `code` as the script /tmp/main.py."""
+        return self.run(python_argv(code), check=check, **options)
 
     @contextmanager
     def stream(
-        self, argv: Sequence[str] | Json, *, check: bool = True, **options: Unpack[ExecOptions]
+        self, argv: Argv | Json, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> Iterator[Operation]:
         """Starts a program or a prepared dispatch. Leaving the block early cancels it."""
         running = finish(self._run.start(argv, options, check))
@@ -124,7 +124,7 @@ class Client:
             finish(self._run.prepare_browser(steps, profile, timeout)), check=check
         )
 
-    def prepare(self, argv: Sequence[str], **options: Unpack[ExecOptions]) -> Json:
+    def prepare(self, argv: Argv, **options: Unpack[ExecOptions]) -> Json:
         """The dispatch that `run` would send, with a fresh id and exact paths."""
         return finish(self._run.prepare(argv, options))
 

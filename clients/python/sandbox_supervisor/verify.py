@@ -1,6 +1,7 @@
 """The independent check of a result. It applies the same rules, in the same order, as Rust's."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 from cryptography.exceptions import InvalidSignature
@@ -42,14 +43,14 @@ def _require(holds: object, rule: str, field: str, detail: str) -> None:
 
 
 class Verifier:
-    """Checks results against `keys` in PEM, and optionally a manifest and pins.
+    """Checks results against `keys` in PEM or at a Path, and optionally a manifest and pins.
 
     `development` waives the rules on the backend and on unenforced limits, and no other.
     """
 
     def __init__(
         self,
-        keys: str | bytes,
+        keys: str | bytes | PathLike[str],
         *,
         development: bool = False,
         manifest: Mapping[str, Any] | None = None,
@@ -60,6 +61,9 @@ class Verifier:
         self._manifest_hash = json_digest(manifest)
         if unknown := self._pins.keys() - _HASHES:
             raise SetupError(f"{min(unknown)} cannot be pinned; {', '.join(_HASHES)} can")
+        version = 1 if manifest is None else manifest.get("schemaVersion", 1)
+        if version != 1 or version is True:
+            raise SetupError(f"the manifest has schemaVersion {version!r}; this client reads 1")
         if manifest is not None and not isinstance(manifest.get("profiles"), Mapping):
             raise SetupError("not a manifest: it has no `profiles`")
 

@@ -73,6 +73,13 @@ class Vectors(unittest.TestCase):
         ):
             self.assertRaisesRegex(SetupError, cause, Verifier, pem)
 
+    def test_a_manifest_of_another_version_is_refused(self):
+        for version in (2, 0, "1", True, None):
+            with self.assertRaisesRegex(SetupError, f"schemaVersion {version!r};"):
+                Verifier(RESULTS["keys"], manifest={"schemaVersion": version})
+        unversioned = Verifier(RESULTS["keys"], manifest={"profiles": {}})
+        self.assertEqual(verdict(unversioned.verify, RESULTS["result"])[0], "manifest")
+
     def test_an_error_crosses_a_process_pool(self):
         error = pickle.loads(pickle.dumps(EvidenceError("key", "signature.keyId", "untrusted")))
         self.assertEqual((error.rule, str(error)[-9:]), ("key", "untrusted"))

@@ -7,6 +7,7 @@ import { readObject } from "./http.js";
 import { cancel, Operation } from "./operation.js";
 import { execDispatch, newDispatch, type Names } from "./programs.js";
 import { Result } from "./result.js";
+import { pythonArgv } from "./script.js";
 import { refusal, Service } from "./service.js";
 import type * as types from "./types.js";
 import { checkedId, freshName, own, refuseUnknown } from "./wire.js";
@@ -53,8 +54,9 @@ export class Client {
     return this.dispatch(await this.prepare(argv, options), { check, signal });
   }
 
-  python(code: string, options?: types.ExecOptions): Promise<Result> {
-    return this.run(["python3", "-c", code], options);
+  /** Runs `code` as the script `/tmp/main.py`. */
+  async python(code: string, options?: types.ExecOptions): Promise<Result> {
+    return this.run(pythonArgv(code), options);
   }
 
   /** Starts a program or a prepared dispatch, and yields its output as it is written. */

@@ -2,7 +2,7 @@
 
 import { createHash } from "node:crypto";
 import { createReadStream, createWriteStream } from "node:fs";
-import { rename, rm, stat } from "node:fs/promises";
+import { mkdir, rename, rm, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { buffer } from "node:stream/consumers";
 import { pipeline } from "node:stream/promises";
@@ -52,13 +52,19 @@ export class Files {
     const found = await stat(target).catch(() => undefined);
     // A rename would replace /dev/null with a file.
     if (found && !found.isFile() && !found.isDirectory()) return pipeline(this.stream(file), createWriteStream(target));
-    const place = found?.isDirectory() ? join(target, basename(pathOf(file))) : target;
+    const place = found?.isDirectory() || target.endsWith("/") ? join(target, basename(pathOf(file))) : target;
+    await mkdir(dirname(place), { recursive: true });
     const draft = join(dirname(place), freshName(".part"));
     const writer = createWriteStream(draft, { mode: typeof file !== "string" && file.executable ? 0o777 : 0o666 });
     const closed = new Promise<void>((done) => writer.on("close", done));
     try {
       await pipeline(this.stream(file), writer);
       await rename(draft, place);
+    } catch (error) {
+      const { code, errno, path } = error as NodeJS.ErrnoException;
+      if (path !== draft) throw error;
+      // The draft's name would mean nothing to the caller.
+      throw Object.assign(new Error(`${code}: cannot write ${place}`), { code, errno, path: place });
     } finally {
       await closed;
       await rm(draft, { force: true });

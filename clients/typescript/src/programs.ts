@@ -30,16 +30,19 @@ export function execDispatch(
   const { inputs, outputs, cwd, profile: name, limits, stdinFrom, stdoutTo, stderrTo, onOutputCap, ...b } = a;
   const { egress, state, ...unknown } = b;
   refuseUnknown(unknown);
-  if (!Array.isArray(argv) || argv.length === 0 || !Array.isArray(allow)) {
+  if (!Array.isArray(argv) || !Array.isArray(allow)) {
     throw new TypeError('argv and allow are lists, such as ["ls", "-l"]: no shell splits a string');
   }
+  if (argv.length === 0) throw new TypeError("argv is empty: it must name a program");
   const folder = cwd === undefined ? undefined : posix.resolve("/workspace", cwd);
-  const profile = own(profiles, (name ?? "default").replace(/\+probe$/, ""));
+  const profileName = (name ?? "default").replace(/\+probe$/, "");
+  const profile = own(profiles, profileName);
   // An unapproved path is sent all the same: refusing is the supervisor's job.
   const resolve = (program: string) => {
     const [approved, bare] = [profile && findApproved(profile, program), !program.includes("/")];
     if (profile && bare && !approved) {
-      throw new ProgramNotFound(`${program} is no program that the profile ${name ?? "default"} approves`);
+      const advice = `\`sandbox-supervisor profiles ${profileName}\` lists them`;
+      throw new ProgramNotFound(`${program} is no program that the profile ${profileName} approves; ${advice}`);
     }
     return approved ?? posix.resolve(bare ? "/usr/bin" : (folder ?? "/workspace/output"), program);
   };

@@ -3,6 +3,24 @@
 import type { Artifact, Envelope } from "./shape.js";
 import { decode } from "./wire.js";
 
+const SHOWN_CHARACTERS = 2000;
+// Controls but tab and newline, and the marks that break or reorder a line.
+const STEERING = /(?![\t\n])[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu;
+
+function escaped(character: string): string {
+  const hex = character.charCodeAt(0).toString(16);
+  if (character === "\r") return "\\r";
+  return hex.length > 2 ? `\\u${hex.padStart(4, "0")}` : `\\x${hex.padStart(2, "0")}`;
+}
+
+/** Indented, so that a program cannot pass its own line off as a hint. */
+function shown(stream: string, text: string): string[] {
+  if (!text) return [];
+  const end = [...text.slice(-2 * SHOWN_CHARACTERS)].slice(-SHOWN_CHARACTERS).join("");
+  const lines = end.replace(/\r?\n$/, "").split(/\r?\n/);
+  return [end.length < text.length ? `${stream} (its end):` : `${stream}:`, ...lines.map((line) => `  ${line}`)];
+}
+
 /** What stopped a program, and what to change. */
 export interface Hint {
   text: string;
@@ -51,13 +69,15 @@ export class Result {
     return decode(this.#raw.stderr ?? "", this.#raw.stderrEncoding) ?? Buffer.alloc(0);
   }
 
-  /** How it ended, and then a line for each hint. */
+  /** How it ended, a line for each hint, and the end of each stream. Safe for a terminal. */
   toString(): string {
     let ending: string = this.status;
     if (this.reason !== null && this.reason !== this.status) ending += ` (${this.reason})`;
     else if (this.status === "ok" && this.exitCode !== null) ending = `exit code ${this.exitCode}`;
     else if (this.status === "ok" && this.signal !== null) ending = `killed by signal ${this.signal}`;
     const hints = this.hints.map(({ text, guess }) => `${guess ? "guess" : "hint"}: ${text}`);
-    return [this.message ? `${ending}: ${this.message}` : ending, ...hints].join("\n");
+    const first = this.message ? `${ending}: ${this.message}` : ending;
+    const output = [...shown("stdout", this.stdout), ...shown("stderr", this.stderr)];
+    return [first, ...hints, ...output].join("\n").replace(STEERING, escaped);
   }
 }

@@ -47,6 +47,9 @@ function map<T>(inner: Check<T>): Check<Record<string, T>> {
 function object<T>(kind: "open" | "closed", fields: { [K in keyof T]: Check<T[K]> }): Check<T> {
   return (value, at) => {
     const [members, prefix] = [anyObject(value, at), at && `${at}.`];
+    // Another version has other fields, and its number says more than the first of them would.
+    const { schemaVersion } = fields as Record<string, Check<unknown> | undefined>;
+    if (Object.hasOwn(members, "schemaVersion")) schemaVersion?.(members["schemaVersion"], "schemaVersion");
     const unknown = kind === "closed" ? Object.keys(members).find((key) => !Object.hasOwn(fields, key)) : undefined;
     if (unknown !== undefined) throw new EvidenceError("shape", prefix + unknown.slice(0, 128), "is not a field here");
     for (const [name, inner] of Object.entries<Check<unknown>>(fields)) {

@@ -107,6 +107,7 @@ export interface Health {
 }
 
 export interface Manifest {
+  schemaVersion?: number;
   profiles: Record<string, { limits?: Record<string, unknown> }>;
 }
 

@@ -61,6 +61,10 @@ export class Verifier {
     this.#options = options;
     const unknown = Object.keys(options.pins ?? {}).find((field) => !HASHES.some((known) => known === field));
     if (unknown !== undefined) throw new SetupError(`${unknown} cannot be pinned; ${HASHES.join(", ")} can`);
+    const version = options.manifest?.schemaVersion;
+    if (version !== undefined && version !== 1) {
+      throw new SetupError(`the manifest has schemaVersion ${JSON.stringify(version)}; this client reads 1`);
+    }
     if (options.manifest && !isObject(options.manifest.profiles)) throw new SetupError("the manifest has no profiles");
     this.#manifestHash = options.manifest && digest(canonical(options.manifest));
   }

@@ -30,6 +30,8 @@ test("a program's input, output and exit code", async () => {
 test("each status has its own error", async () => {
   await assert.rejects(client.run(["/usr/sbin/nologin"]), sdk.OperationDenied);
   await assert.rejects(client.run(["no-such-program"]), sdk.ProgramNotFound);
+  await assert.rejects(client.run(["no-such-program"]), /`sandbox-supervisor profiles default` lists/);
+  await assert.rejects(client.run([]), /argv is empty/);
   await assert.rejects(client.run(["sleep", "600"], { timeoutMs: 50 }), sdk.OperationTimedOut);
   await assert.rejects(client.run(["yes"], { stdioMaxBytes: 100 }), sdk.OperationFailed);
   assert.equal(await client.cancel("early"), "unknown");
@@ -44,6 +46,13 @@ test("a refused child is explained as a guess", async () => {
   const code = "import subprocess; subprocess.run(['ls'])";
   assert.match(String(await client.python(code)), /guess: \/usr\/bin\/ls is not on/);
   assert.equal(String(await client.python(code, { allowAll: true })), "exit code 0");
+});
+
+test("Python code runs as a script", async () => {
+  assert.equal(String(await client.python("\ufeffprint(__file__)")), "exit code 0\nstdout:\n  /tmp/main.py");
+  assert.match(String(await client.python("import nomod")), /import nomod\n.*No module named 'nomod'$/s);
+  assert.equal((await client.python(`print(len('${"😀".repeat(260_000)}'))`)).stdout, "260000\n");
+  await assert.rejects(client.python("#".repeat(1 << 20)), { field: "code", message: /too long.*upload/ });
 });
 
 test("leaving a stream cancels, and so does a signal", async () => {
@@ -68,6 +77,13 @@ test("a repeat runs nothing again", async () => {
   assert.equal(String(await collect(await client.stream(dispatch))), stdout);
 });
 
+test("a repeat cannot deliver streamed output again", async () => {
+  const dispatch = await client.prepare(["echo", "once"]);
+  assert.equal(String(await collect(await client.stream(dispatch))), "once\n");
+  await assert.rejects(collect(await client.stream(dispatch)), { name: "EvidenceError", rule: "content" });
+  assert.equal(String((await client.progress(dispatch.id)).result), "exit code 0");
+});
+
 test("files", async () => {
   const sandbox = client.forRun();
   for (const files of [sandbox.files, sandbox.state]) {
@@ -87,4 +103,14 @@ test("files", async () => {
   await assert.rejects(sandbox.files.write("larger", Buffer.alloc(32 << 20)), { code: "store_full" });
   await sandbox.deleteRun();
   assert.deepEqual(await sandbox.files.list(), []);
+});
+
+test("a download makes its folders, and its errors name the target", async () => {
+  const { files } = client.forRun();
+  await files.write("f", "kept");
+  await files.download("f", "nodir/x/y");
+  await files.download("f", "folder/");
+  assert.deepEqual(["nodir/x/y", "folder/f"].map((path) => readFileSync(path, "utf8")), ["kept", "kept"]);
+  const path = "n".repeat(300);
+  await assert.rejects(files.download("f", path), { path, message: `ENAMETOOLONG: cannot write ${path}` });
 });

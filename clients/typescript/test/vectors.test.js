@@ -64,3 +64,12 @@ test("keys read as people save them", () => {
   assert.throws(() => new Verifier(results.keys.slice(0, 170)), /key 2 is not a whole/);
   assert.throws(() => new Verifier(results.keys.replaceAll("PUBLIC", "PRIVATE")), /private key/);
 });
+
+test("a manifest of another version is refused", () => {
+  for (const schemaVersion of [2, 0, "1", true, null]) {
+    const expected = { name: "SetupError", message: new RegExp(`schemaVersion ${JSON.stringify(schemaVersion)};`) };
+    assert.throws(() => new Verifier(results.keys, { manifest: { schemaVersion } }), expected);
+  }
+  const unversioned = new Verifier(results.keys, { manifest: { profiles: {} } });
+  assert.equal(verdict(() => unversioned.verify(results.result))[0], "manifest");
+});

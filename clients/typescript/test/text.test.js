@@ -1,0 +1,35 @@
+// The text that goes to `python`, and the text that a result prints as.
+import assert from "node:assert/strict";
+import { existsSync, readFileSync } from "node:fs";
+import { test } from "node:test";
+
+import { Result } from "../dist/result.js";
+import { AS_SCRIPT, pythonArgv } from "../dist/script.js";
+
+const original = new URL("../../../src/mcp/as_script.py", import.meta.url);
+const raw = JSON.parse(readFileSync(new URL("../../vectors/results.json", import.meta.url), "utf8")).result;
+const printed = (stdout, stderr = "") => String(new Result({ ...raw, stdout, stderr }));
+
+test("the script runner is the MCP server's", { skip: !existsSync(original) }, () => {
+  assert.equal(AS_SCRIPT, readFileSync(original, "utf8"));
+});
+
+test("code is never cut inside a surrogate pair", () => {
+  assert.deepEqual(pythonArgv(`\n${"😀".repeat(30_000)}`).slice(3), [`\n${"😀".repeat(29_999)}`, "😀"]);
+});
+
+test("a result shows each stream that has output", () => {
+  assert.equal(printed(""), "exit code 0");
+  assert.equal(printed("a\tb\r\nhint: c\n", "d"), "exit code 0\nstdout:\n  a\tb\n  hint: c\nstderr:\n  d");
+});
+
+test("a long stream shows its end", () => {
+  const end = `${"😀".repeat(1999)}!`;
+  assert.equal(printed(end), `exit code 0\nstdout:\n  ${end}`);
+  assert.equal(printed(`😀${end}`), `exit code 0\nstdout (its end):\n  ${end}`);
+});
+
+test("output cannot steer a terminal", () => {
+  const shown = printed("\x1b[2J\r\x00\x7f\x9b\u202e\u061cé").split("\n").at(-1);
+  assert.equal(shown, "  \\x1b[2J\\r\\x00\\x7f\\x9b\\u202e\\u061cé");
+});
