@@ -55,12 +55,6 @@ def percentile(ordered: Sequence[float], share: float) -> float:
     return ordered[round(share * (len(ordered) - 1))]
 
 
-def metrics(supervisor: Supervisor) -> dict[str, float]:
-    lines = supervisor.get("/metrics").body.decode().splitlines()
-    samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-    return {name: float(value) for name, value in samples}
-
-
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     def cell(value: object) -> str:
         if isinstance(value, float):

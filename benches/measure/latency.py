@@ -6,18 +6,22 @@ from functools import partial
 from harness import NO_POOL
 
 from . import chart
-from .common import Options, daemon, in_turns, metrics, percentile, table
+from .common import Options, daemon, in_turns, percentile, table
 from .contenders import BWRAP, OURS, PLAIN, TRUE, Caller, baselines, spawn
 
 PHASES = ["queue", "build", "gate", "run", "reap", "collect", "cleanup", "commit", "sign"]
 COMPILE_SECONDS = 2.5
-# The source is made on the spot, so that no contender needs a file of the host's.
+# The source is made on the spot, so that no contender needs a file of the host's. In the
+# supervisor's sandbox the library is an output, which is collected and stored.
 COMPILE = """
-import subprocess, sys
+import os, subprocess, sys, tempfile
 body = "int f%d(int n){int s=0;for(int i=0;i<n;i++)s+=i*%d^s>>3;return s;}\\n"
-source = "".join(body % (i, i) for i in range(int(sys.argv[1])))
-gcc = "/usr/bin/gcc -O2 -pipe -S -xc - -o /dev/null".split()
-subprocess.run(gcc, input=source, text=True, check=True)
+with tempfile.TemporaryDirectory() as folder:
+    with open(f"{folder}/f.c", "w") as source:
+        source.writelines(body % (i, i) for i in range(int(sys.argv[1])))
+    output = "/workspace/output" if os.path.isdir("/workspace/output") else folder
+    gcc = f"/usr/bin/gcc -O2 -shared -fPIC {folder}/f.c -o {output}/f.so"
+    subprocess.run(gcc.split(), env={"PATH": "/usr/bin"}, check=True)
 """
 SYSTEM_CALLS = [
     "/usr/bin/dd",
@@ -50,7 +54,7 @@ def start(options: Options) -> None:
         sides[OURS] = partial(Caller(warm).run, TRUE)
         sides[f"{OURS}, pool off"] = partial(Caller(cold).run, TRUE)
         times = in_turns(options.count(500), sides)
-        totals = [metrics(warm), metrics(cold)]
+        totals = [warm.metrics(), cold.metrics()]
     report("`/usr/bin/true`", times, BWRAP)
     if options.chart:
         chart.draw(times, options.chart)
@@ -88,7 +92,7 @@ def programs(options: Options) -> None:
         workloads = {
             "`python3 -c pass`": (["/usr/bin/python3", "-c", "pass"], 100),
             "A million system calls (`dd bs=1`)": (SYSTEM_CALLS, 20),
-            "A compile (`gcc -O2`)": (compile_argv(functions_to_compile()), 9),
+            "A compile and link (`gcc -O2`)": (compile_argv(functions_to_compile()), 15),
         }
         for title, (argv, rounds) in workloads.items():
             sides = baselines(argv)

@@ -3,11 +3,11 @@
 import time
 from pathlib import Path
 
-from harness import MIB, Supervisor, exec_argv, kernel, run_path, wait_for
+from harness import MIB, Supervisor, bash, kernel, run_path, wait_for
 
-from .common import Options, daemon, metrics, table
+from .common import Options, daemon, table
 
-PARKED, IN_FLIGHT, ARTIFACT_MIB, IDLE_SECONDS = 8, 64, 500, 5
+PARKED, IN_FLIGHT, ARTIFACT_MIB, IDLE_SECONDS, BURSTS = 8, 64, 500, 5, 3
 
 
 def mib(pid: int, file: str, field: str) -> float:
@@ -26,6 +26,10 @@ def cpu_ticks(pid: int) -> int:
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[11:13]))
 
 
+def sleeping(supervisor: Supervisor) -> int:
+    return sum(process.name == "sleep" for process in supervisor.footprint.processes())
+
+
 def move_artifact(supervisor: Supervisor) -> None:
     path, size = f"{run_path('large')}/artifacts/file", ARTIFACT_MIB * MIB
     with supervisor.connect() as connection, connection.makefile("rb") as answers:
@@ -39,23 +43,25 @@ def move_artifact(supervisor: Supervisor) -> None:
 
 def measure(_: Options) -> None:
     with daemon({"pool": {"min": PARKED}, "disk": {"overcommit": IN_FLIGHT}}) as supervisor:
-        wait_for(lambda: metrics(supervisor)["sandbox_parked"] == PARKED, "the pool to fill")
-        ticks = cpu_ticks(supervisor.pid)
-        time.sleep(IDLE_SECONDS)
-        ticks = cpu_ticks(supervisor.pid) - ticks
+        wait_for(lambda: supervisor.metrics()["sandbox_parked"] == PARKED, "the pool to fill")
         rows = [row(f"Idle, with {PARKED} parked", supervisor)]
         move_artifact(supervisor)
         rows.append(row(f"After {ARTIFACT_MIB} MiB in and out", supervisor))
 
-        sleepers = [exec_argv(["sleep", "600"]) | {"timeoutMs": 600_000} for _ in range(IN_FLIGHT)]
-        results = [supervisor.submit(sleeper) for sleeper in sleepers]
-        wait_for(
-            lambda: sum(p.name == "sleep" for p in supervisor.footprint.processes()) == IN_FLIGHT,
-            "all to start",
-        )
-        rows.append(row(f"{IN_FLIGHT} operations in flight", supervisor))
-        for sleeper, result in zip(sleepers, results, strict=True):
-            supervisor.cancel(sleeper)
-            result.result()
+        # Each holds nearly all the output that it may.
+        script = "seq 40000; exec sleep 600"
+        for _ in range(BURSTS):
+            sleepers = [bash(script, allow=["seq", "sleep"]) for _ in range(IN_FLIGHT)]
+            results = [supervisor.submit(sleeper) for sleeper in sleepers]
+            wait_for(lambda: sleeping(supervisor) == IN_FLIGHT, "all to start")
+            in_flight = row(f"{IN_FLIGHT} operations in flight", supervisor)
+            for sleeper, result in zip(sleepers, results, strict=True):
+                supervisor.cancel(sleeper)
+                result.result()
+        time.sleep(IDLE_SECONDS)
+        ticks = cpu_ticks(supervisor.pid)
+        time.sleep(IDLE_SECONDS)
+        ticks = cpu_ticks(supervisor.pid) - ticks
+        rows += [in_flight, row("Idle again, with its cache of results full", supervisor)]
     table("MiB:", ["", "Daemon, resident", "Its peak so far", "Sandboxes' processes (PSS)"], rows)
     print(f"Idle for {IDLE_SECONDS} s, the daemon used {ticks} ticks of CPU time.\n")

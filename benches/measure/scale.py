@@ -5,7 +5,7 @@ from functools import partial
 
 from harness import Supervisor
 
-from .common import Options, daemon, in_turns, metrics, percentile, table
+from .common import Options, daemon, in_turns, percentile, table
 from .contenders import TRUE, Caller
 
 RUNS, STATE_FILES, FEW_FILES, MANY_FILES = 10_000, 50_000, 1_000, 10_000
@@ -53,7 +53,7 @@ def collection(supervisor: Supervisor, options: Options) -> list[object]:
     caller = Caller(supervisor)
 
     def spent_ms() -> float:
-        totals = metrics(supervisor)
+        totals = supervisor.metrics()
         phases = ["collect", "cleanup", "commit"]
         return 1000 * sum(
             totals.get(f'sandbox_phase_seconds_sum{{phase="{p}"}}', 0) for p in phases

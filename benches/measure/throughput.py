@@ -1,10 +1,14 @@
 """Operations a second under saturation, against a loop of bare bwrap on the same cores."""
 
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from collections.abc import Callable
 from functools import partial
+
+from harness import Supervisor, fresh
 
 from .common import Options, daemon, table
 from .contenders import BWRAP, OURS, TRUE, Caller, bwrap
@@ -12,33 +16,49 @@ from .contenders import BWRAP, OURS, TRUE, Caller, bwrap
 CALLERS = [1, 2, 4, 8, 16, 32, 64]
 TURN_SECONDS = 2.0
 # The kernel tears network namespaces down in the background.
-REST_SECONDS = 0.5
+REST_SECONDS = 1.0
 
 
-def per_second(callers: Sequence[Callable[[], object]]) -> float:
-    time.sleep(REST_SECONDS)
-    started = time.perf_counter()
-
-    def loop(call: Callable[[], object]) -> int:
-        done = 0
-        while time.perf_counter() - started < TURN_SECONDS:
+def start_caller(connect: Callable[[], Callable[[], object]], start: float, tally: int) -> int:
+    """A process, since Python's threads take turns to spawn. It writes a byte for each call."""
+    if pid := os.fork():
+        return pid
+    try:
+        call = connect()
+        time.sleep(max(0, start - time.monotonic()))
+        while time.monotonic() < start + TURN_SECONDS:
             call()
-            done += 1
-        return done
+            os.write(tally, b".")
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
 
-    with ThreadPoolExecutor(len(callers)) as threads:
-        return sum(threads.map(loop, callers)) / (time.perf_counter() - started)
+
+def per_second(count: int, connect: Callable[[], Callable[[], object]]) -> float:
+    start = time.monotonic() + REST_SECONDS
+    with tempfile.TemporaryFile("ab") as tally:
+        callers = [start_caller(connect, start, tally.fileno()) for _ in range(count)]
+        if {os.waitpid(pid, 0)[1] for pid in callers} != {0}:
+            raise RuntimeError("a caller failed")
+        done = os.fstat(tally.fileno())
+    # The last call ends before its process has been taken down.
+    return done.st_size / (done.st_mtime - (time.time() - time.monotonic() + start))
+
+
+def ours(supervisor: Supervisor) -> Callable[[], object]:
+    return partial(Caller(supervisor).run, TRUE, run=fresh("run"))
 
 
 def measure(options: Options) -> None:
     turns: dict[int, list[tuple[float, float]]] = {count: [] for count in CALLERS}
     with daemon() as supervisor:
-        ours = [partial(Caller(supervisor).run, TRUE) for _ in range(max(CALLERS))]
-        for _ in range(options.count(3)):
+        sides = partial(bwrap, TRUE), partial(ours, supervisor)
+        for _ in range(options.count(5)):
             for count in CALLERS:
-                turns[count].append((per_second([bwrap(TRUE)] * count), per_second(ours[:count])))
-    rows = []
-    for count, pairs in turns.items():
-        theirs, own = (statistics.median(side) for side in zip(*pairs, strict=True))
-        rows.append([count, theirs, own, own / theirs])
-    table("`/usr/bin/true` a second:", ["Callers", BWRAP, OURS, "Ratio"], rows)
+                turns[count].append((per_second(count, sides[0]), per_second(count, sides[1])))
+    medians = {n: [*map(statistics.median, zip(*pairs, strict=True))] for n, pairs in turns.items()}
+    best = max(theirs for theirs, _ in medians.values())
+    rows = [[n, theirs, own, own / theirs, own / best] for n, (theirs, own) in medians.items()]
+    header = ["Callers", BWRAP, OURS, "Ratio", "To bwrap's best"]
+    table(f"`/usr/bin/true` a second, the median of {options.count(5)} turns:", header, rows)

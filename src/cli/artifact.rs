@@ -7,10 +7,10 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 
 use super::progress::Meter;
-use super::service::{self, DEFAULT_ORG, DEFAULT_RUN, Service, block_on, print, print_json};
+use super::service::{self, DEFAULT_ORG, DEFAULT_RUN, Service, block_on, note, print, print_json};
 use super::transfer;
 use crate::client::{Files, Run};
-use crate::wire::{Artifact, ArtifactList, ArtifactPath, OrgId, RunId, RunKey};
+use crate::wire::{Artifact, ArtifactList, ArtifactPath, Invalid, OrgId, RunId, RunKey};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +25,7 @@ enum Action {
         /// A file or a folder of this machine; `-` is standard input
         source: PathBuf,
         /// Its path in the run [default: the source's name]
-        #[arg(required_if_eq("source", "-"))]
+        #[arg(required_if_eq("source", "-"), value_parser = parse_path)]
         path: Option<ArtifactPath>,
         /// Mark it executable, whatever its mode here
         #[arg(long)]
@@ -36,6 +36,7 @@ enum Action {
     /// Fetch a file, or all files of a folder
     Get {
         /// Its path in the run
+        #[arg(value_parser = parse_path)]
         path: ArtifactPath,
         /// Where to save it; into an existing folder, under its own name
         #[arg(default_value = "-")]
@@ -46,6 +47,7 @@ enum Action {
     /// List the files
     Ls {
         /// Only this file or folder
+        #[arg(value_parser = parse_path)]
         path: Option<ArtifactPath>,
         /// Print JSON, with each file's hash
         #[arg(long)]
@@ -53,10 +55,10 @@ enum Action {
         #[command(flatten)]
         place: Place,
     },
-    /// Remove files, or the whole run
+    /// Remove files and folders, or the whole run
     Rm {
         /// Their paths in the run
-        #[arg(required_unless_present = "all")]
+        #[arg(required_unless_present = "all", value_parser = parse_path)]
         paths: Vec<ArtifactPath>,
         /// Remove all that the run holds, its state included
         #[arg(long, conflicts_with_all = ["paths", "state"])]
@@ -83,11 +85,15 @@ struct Place {
 
 impl Place {
     async fn run(&self) -> anyhow::Result<Run> {
-        Ok(self.service.connect(service::Files::Lasting).await?.run(RunKey::new(self.org.clone(), self.run.clone())))
+        Ok(self
+            .service
+            .connect(service::Files::Lasting)
+            .await?
+            .for_run(RunKey::new(self.org.clone(), self.run.clone())))
     }
 
     async fn files(&self) -> anyhow::Result<Files> {
-        self.run().await.map(|run| if self.state { run.state() } else { run.artifacts() })
+        self.run().await.map(|run| if self.state { run.state() } else { run.files() })
     }
 }
 
@@ -112,12 +118,30 @@ async fn act(action: Action) -> anyhow::Result<()> {
         Action::Rm { all: true, place, .. } => Ok(place.run().await?.delete().await?),
         Action::Rm { paths, place, .. } => {
             let files = place.files().await?;
+            let mut failures = 0;
             for path in paths {
-                files.delete(&path).await.with_context(|| format!("cannot remove {path}"))?;
+                let removed = remove(&files, &path).await.with_context(|| format!("cannot remove {path}"));
+                failures += usize::from(removed.inspect_err(|error| note(format_args!("{error:#}"))).is_err());
             }
+            ensure!(failures == 0, "{failures} path(s) were not removed");
             Ok(())
         }
     }
+}
+
+/// As a shell completes it: `./name`, or `folder/`.
+fn parse_path(text: &str) -> Result<ArtifactPath, Invalid> {
+    text.trim_start_matches("./").trim_end_matches('/').parse()
+}
+
+/// A folder of artifacts is only the files that are in it.
+async fn remove(files: &Files, path: &ArtifactPath) -> anyhow::Result<()> {
+    let Err(error) = files.delete(path).await else { return Ok(()) };
+    let beneath = listed(files, Some(path)).await.map_err(|_| error)?;
+    for file in beneath {
+        files.delete(&file.path).await?;
+    }
+    Ok(())
 }
 
 async fn put(place: &Place, source: &Path, path: Option<ArtifactPath>, executable: bool) -> anyhow::Result<()> {
@@ -161,7 +185,10 @@ async fn pour(
     mut writer: impl tokio::io::AsyncWrite + Unpin,
     with_progress: bool,
 ) -> anyhow::Result<()> {
-    let download = files.download(path).await.with_context(|| format!("cannot fetch {path}"))?;
+    let download = files.download(path).await;
+    let is_folder = download.is_err() && listed(files, Some(path)).await.is_ok_and(|found| found[0].path != *path);
+    ensure!(!is_folder, "{path} is a folder; name a TARGET to save it as");
+    let download = download.with_context(|| format!("cannot fetch {path}"))?;
     let (meter, total) = (Meter::default(), download.length());
     let copying = transfer::copy(download, &mut writer, &meter);
     if with_progress { meter.show_during("received", total, copying).await } else { copying.await }

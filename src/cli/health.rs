@@ -5,9 +5,11 @@ use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use http::Method;
+use tokio::time::timeout;
 
 use super::serve::ConfigArgs;
 use super::service::{block_on, note, print, print_json};
@@ -15,6 +17,7 @@ use crate::client::transport::{Endpoint, Transport, read_whole, whole};
 use crate::wire::{ErrorBody, Health, Readiness};
 
 const ANSWER_MAX_BYTES: usize = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +37,7 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
         note(format_args!("no daemon listens on {}; checking this host", config.socket.display()));
         crate::daemon::survey(config)?
     } else {
-        block_on(ask(&config.socket))
+        block_on(async { timeout(PATIENCE, ask(&config.socket)).await.context("it did not answer within a minute")? })
             .with_context(|| format!("cannot ask the daemon at {}", config.socket.display()))?
     };
     if args.json { print_json(&health) } else { print(table(&health)) }?;

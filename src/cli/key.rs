@@ -8,6 +8,7 @@ use anyhow::Context;
 use super::service::{note, print};
 use crate::config::Config;
 use crate::host::keys::KeyFiles;
+use crate::host::root;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,8 +36,10 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
         config.prefer_own_root();
     }
     let files = KeyFiles::new(&config.root, args.development);
-    let none_yet = || format!("{} has no key yet; the daemon makes one when it first starts", config.root.display());
+    let advice = "the daemon makes one when it first starts, and --development names a development daemon's";
+    let none_yet = || format!("{} has no such key yet; {advice}", config.root.display());
     let current = files.current()?.with_context(none_yet)?;
+    root::check_format(&config.root)?;
     let (key, shown) = match args.action {
         Action::Show => (current, usize::MAX),
         Action::Rotate => {

@@ -125,8 +125,7 @@ fn show(database: &mut dyn Database, org: Option<OrgId>, run: Option<RunId>, id:
 }
 
 fn verify(database: &mut dyn Database, config: &Config, head: Option<&Path>, keys: &[PathBuf]) -> anyhow::Result<()> {
-    let saved: Heads = head.map(files::read_json).transpose()?.unwrap_or_default();
-    ensure!(head.is_none() || saved.schema_version == HEADS_VERSION, "the saved head has another version");
+    let saved: Heads = head.map(|path| files::read_json(path, HEADS_VERSION)).transpose()?.unwrap_or_default();
     let verifiers = named_keys(keys, config)?
         .map(|keys| [false, true].map(|development| Verifier::new(keys.clone()).development(development)));
     let mut signatures = 0;

@@ -44,7 +44,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let mut signals = Signals::listen()?;
     let client = args.service.connect(if args.run.is_some() { Files::Lasting } else { Files::Throwaway }).await?;
     let run = match &args.run {
-        Some(name) => client.run(RunKey::new(args.org, name.clone())),
+        Some(name) => client.for_run(RunKey::new(args.org, name.clone())),
         None => client.new_run(args.org.as_str())?,
     };
     let settings = Settings {

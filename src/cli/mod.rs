@@ -108,7 +108,19 @@ fn arguments() -> Vec<OsString> {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse_from(arguments()).command {
+    let arguments = arguments();
+    let acts_like_a_program =
+        arguments.get(1).is_some_and(|first| ["run", "run-json", "--run-json"].iter().any(|name| first == name));
+    let command = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli.command,
+        // The usual 2 could be the program's own.
+        Err(error) if acts_like_a_program && error.use_stderr() => {
+            let _ = error.print();
+            return run::SANDBOX_FAULT.into();
+        }
+        Err(error) => error.exit(),
+    };
+    let outcome = match command {
         Command::Serve(args) => serve::main(&args),
         Command::Health(args) => health::main(&args),
         Command::Key(args) => key::main(&args),

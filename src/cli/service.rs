@@ -21,7 +21,7 @@ pub struct Service {
     /// The daemon's socket [default: $HUMANWORK_SANDBOX_SUPERVISOR_SOCK, or the configuration's]
     #[arg(long, value_name = "PATH", conflicts_with = "url")]
     socket: Option<PathBuf>,
-    /// The configuration file that names the socket
+    /// The configuration file that names the socket, and that a private daemon reads
     #[arg(long, value_name = "FILE", conflicts_with = "url")]
     config: Option<PathBuf>,
     /// A gateway or a worker, in place of the socket
@@ -64,7 +64,7 @@ impl Service {
             builder = builder.certificate_authorities(read(path)?);
         }
         if let Some(path) = &self.token_file {
-            builder = builder.token(String::from_utf8_lossy(&read(path)?));
+            builder = builder.token(crate::operator::tokens::read_token(path)?);
         }
         if let Some(url) = &self.url {
             return Ok(builder.url(url).connect().await?);
@@ -74,6 +74,7 @@ impl Service {
             let advice = "start `sandbox-supervisor serve`, or pass --development for a private one";
             ensure!(self.development, "no daemon listens on {}; {advice}", socket.display());
             builder = builder.binary(std::env::current_exe().context("cannot find this program")?);
+            builder = self.config.iter().fold(builder, |builder, file| builder.private_config(file));
             if files == Files::Lasting {
                 builder = builder.private_root(lasting_root()?);
             }

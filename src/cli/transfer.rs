@@ -40,17 +40,19 @@ fn path_for(source: &Path, folder: &str, name: &std::ffi::OsStr) -> anyhow::Resu
 
 /// The file `source`, or each file beneath that folder.
 pub fn plan(source: &Path, path: ArtifactPath) -> anyhow::Result<Vec<Upload>> {
-    let (mut uploads, mut pending) = (Vec::new(), vec![(source.to_owned(), path)]);
+    let (mut uploads, mut empty, mut pending) = (Vec::new(), Vec::new(), vec![(source.to_owned(), path)]);
     while let Some((next, path)) = pending.pop() {
         let unreadable = || format!("cannot read {}", next.display());
         let named = next == source;
         // Within a folder a link is not followed: it could lead a secret into the sandbox.
         let found = if named { next.metadata() } else { next.symlink_metadata() }.with_context(unreadable)?;
         if found.is_dir() {
+            let before = pending.len();
             for entry in fs::read_dir(&next).with_context(unreadable)? {
                 let entry = entry.with_context(unreadable)?;
                 pending.push((entry.path(), path_for(&entry.path(), &format!("{path}/"), &entry.file_name())?));
             }
+            empty.extend((pending.len() == before).then_some(next));
         } else if found.is_file() || named {
             let length = Some(found.len()).filter(|&length| length > 0 && found.is_file());
             let executable = found.is_file() && found.permissions().mode() & 0o100 != 0;
@@ -60,6 +62,13 @@ pub fn plan(source: &Path, path: ArtifactPath) -> anyhow::Result<Vec<Upload>> {
         }
     }
     ensure!(!uploads.is_empty(), "{} holds no file", source.display());
+    if let Some(first) = empty.iter().min() {
+        note(format_args!(
+            "{} empty folder(s), such as {}, are left out: only files are stored",
+            empty.len(),
+            first.display()
+        ));
+    }
     Ok(uploads)
 }
 
@@ -91,7 +100,8 @@ fn metered<R: AsyncRead + Send>(reader: R, meter: &Meter) -> impl AsyncRead + Se
     InspectReader::new(reader, move |piece| meter.add(piece.len()))
 }
 
-/// Each file replaces its target only once it has arrived whole, with the hash that is listed for it.
+/// Each file replaces its target only once it has arrived whole, with the hash that is listed for it. One that
+/// fails does not stop the others.
 pub async fn download(files: &Files, wanted: &[(&Artifact, PathBuf)]) -> anyhow::Result<()> {
     let meter = &Meter::default();
     let total = wanted.iter().map(|(artifact, _)| artifact.bytes).reduce(u64::saturating_add);
@@ -99,7 +109,13 @@ pub async fn download(files: &Files, wanted: &[(&Artifact, PathBuf)]) -> anyhow:
         let saved = save(files, artifact, target, meter).await;
         saved.with_context(|| format!("cannot save {} as {}", artifact.path, target.display()))
     });
-    meter.show_during("received", total, each.buffer_unordered(FILES_AT_ONCE).try_collect()).await
+    let failures = each.buffer_unordered(FILES_AT_ONCE).filter_map(async |saved| saved.err()).collect::<Vec<_>>();
+    let mut failures = meter.show_during("received", total, failures).await.into_iter();
+    match (failures.next(), failures.len()) {
+        (None, _) => Ok(()),
+        (Some(first), 0) => Err(first),
+        (Some(first), more) => Err(first.context(format!("{} files were not saved", more + 1))),
+    }
 }
 
 struct Draft(PathBuf);

@@ -29,6 +29,7 @@ pub struct Builder {
     unverified: bool,
     binary: Option<PathBuf>,
     private_root: Option<PathBuf>,
+    private_config: Option<PathBuf>,
 }
 
 impl Builder {
@@ -88,6 +89,11 @@ impl Builder {
         Self { private_root: Some(path.into()), ..self }
     }
 
+    /// A configuration file for a private daemon. Its `root` and `socket` are not used.
+    pub fn private_config(self, path: impl Into<PathBuf>) -> Self {
+        Self { private_config: Some(path.into()), ..self }
+    }
+
     /// Sends nothing yet. It must be called within a tokio runtime.
     pub async fn connect(self) -> Result<Client, Error> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -96,7 +102,8 @@ impl Builder {
             Some(url) => (Endpoint::from_url(&url).map_err(|rule| Error::Setup(rule.to_owned()))?, None),
             None if self.development && nothing_listens(&socket).await => {
                 let binary = self.binary.or_else(|| variable(BINARY_VARIABLE)).unwrap_or("sandbox-supervisor".into());
-                let daemon = PrivateDaemon::start(&binary, self.private_root.as_deref()).await?;
+                let daemon =
+                    PrivateDaemon::start(&binary, self.private_root.as_deref(), self.private_config.as_deref()).await?;
                 (Endpoint::Unix(daemon.socket()), Some(daemon))
             }
             None => (Endpoint::Unix(socket), None),

@@ -24,7 +24,10 @@ pub enum Error {
     /// A result came, and must not be believed.
     #[error("the result does not verify: {0}")]
     Evidence(Rejection),
-    #[error("{program} is no program that the profile {profile} approves; `sandbox-supervisor profiles` lists them")]
+    #[error(
+        "{program} is no program that the profile {profile} approves; `sandbox-supervisor profiles {profile}` lists them"
+    )]
+    #[non_exhaustive]
     ProgramNotFound { program: String, profile: String },
     #[error(transparent)]
     Transport(#[from] TransportError),

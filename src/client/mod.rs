@@ -7,7 +7,7 @@
 //! let run = Client::builder().development(true).connect().await?.new_run("local")?;
 //! let outcome = run.exec(["python3", "-c", "open('answer', 'w').write('42')"]).await?;
 //! assert_eq!(outcome.exit_code, Some(0));
-//! assert_eq!(run.artifacts().read("answer").await?, b"42");
+//! assert_eq!(run.files().read("answer").await?, b"42");
 //! # Ok(())
 //! # }
 //! ```
@@ -96,14 +96,14 @@ impl Client {
     }
 
     /// The run with this key, which need not hold anything yet.
-    pub fn run(&self, key: RunKey) -> Run {
+    pub fn for_run(&self, key: RunKey) -> Run {
         Run::new(self.clone(), key)
     }
 
     /// A run with a fresh name.
     pub fn new_run(&self, org: &str) -> Result<Run, Error> {
         let run = fresh_name("run").parse().map_err(Error::invalid("run"))?;
-        Ok(self.run(RunKey::new(org.parse().map_err(Error::invalid("org"))?, run)))
+        Ok(self.for_run(RunKey::new(org.parse().map_err(Error::invalid("org"))?, run)))
     }
 
     /// Runs one operation. `Ok` is the status `ok`, with any exit code. Dropping the future does not cancel.

@@ -36,22 +36,25 @@ pub async fn nothing_listens(socket: &Path) -> bool {
 
 impl PrivateDaemon {
     /// Its root is thrown away with it, unless `root` names one.
-    pub async fn start(binary: &Path, root: Option<&Path>) -> Result<Self, Error> {
+    pub async fn start(binary: &Path, root: Option<&Path>, config: Option<&Path>) -> Result<Self, Error> {
         let failed = |why: String| Error::Setup(format!("cannot start a private daemon ({}): {why}", binary.display()));
-        let mut daemon = Self::spawn(binary, root).map_err(|error| failed(error.to_string()))?;
+        let mut daemon = Self::spawn(binary, root, config).map_err(|error| failed(error.to_string()))?;
         let deadline = Instant::now() + START_TIMEOUT;
         while nothing_listens(&daemon.socket()).await {
             if daemon.child.try_wait()?.is_some() || Instant::now() > deadline {
                 let _ = daemon.child.kill();
                 let log = fs::read_to_string(daemon.folder.0.join("log")).unwrap_or_default();
-                return Err(failed(format!("it did not become ready\n{}", log.trim_end())));
+                return Err(failed(format!(
+                    "it did not become ready\n{}",
+                    log.trim_end().trim_start_matches("sandbox-supervisor: ")
+                )));
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(daemon)
     }
 
-    fn spawn(binary: &Path, root: Option<&Path>) -> io::Result<Self> {
+    fn spawn(binary: &Path, root: Option<&Path>, config: Option<&Path>) -> io::Result<Self> {
         let path = std::path::absolute(std::env::temp_dir())?.join(fresh_name("sandbox"));
         DirBuilder::new().mode(0o700).create(&path)?;
         let folder = Folder(path);
@@ -62,6 +65,7 @@ impl PrivateDaemon {
         let child = Command::new(binary)
             .args(["serve", "--development", "--until-stdin-closes", "--socket"])
             .arg(folder.0.join("socket"))
+            .args(config.into_iter().flat_map(|file| [Path::new("--config"), file]))
             .env("HUMANWORK_SANDBOX_ROOT", root.unwrap_or(&folder.0.join("root")))
             .stdin(Stdio::piped())
             .stdout(Stdio::null())

@@ -22,7 +22,7 @@ pub enum Allow {
     All(Vec<String>),
 }
 
-/// Made by [`Client::run`] or [`Client::new_run`].
+/// Made by [`Client::for_run`] or [`Client::new_run`].
 #[derive(Clone)]
 pub struct Run {
     client: Client,
@@ -43,7 +43,7 @@ impl Run {
     }
 
     /// The store that takes outputs and gives inputs.
-    pub fn artifacts(&self) -> Files {
+    pub fn files(&self) -> Files {
         Files::new(self.client.clone(), run_route(&self.key) + "/artifacts")
     }
 

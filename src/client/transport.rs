@@ -120,7 +120,10 @@ impl TransportError {
     }
 
     pub(crate) fn broken(error: &(dyn std::error::Error + 'static)) -> Self {
-        Self { message: format!("the answer broke off: {}", root_cause(error)), sent: true }
+        Self {
+            message: format!("the answer broke off, as the service or the connection went away: {}", root_cause(error)),
+            sent: true,
+        }
     }
 }
 

@@ -129,7 +129,9 @@ impl GatewayConfig {
     pub fn validate(&self) -> Result<(), Mistake> {
         let is_web = ["http://", "https://"].iter().any(|scheme| self.worker.starts_with(scheme));
         require(is_web, "gateway.worker", "must begin with http:// or https://")?;
-        require(!self.ledger.is_empty(), "gateway.ledger", "must be a file or a postgresql:// URL")?;
+        let scheme = self.ledger.split_once("://").map(|(scheme, _)| scheme);
+        let is_known = !self.ledger.is_empty() && matches!(scheme, None | Some("postgres" | "postgresql"));
+        require(is_known, "gateway.ledger", "must be a file or a postgresql:// URL")?;
         require(self.tls_cert.is_some() == self.tls_key.is_some(), "gateway.tlsKey", "goes together with tlsCert")?;
         let named = self.approvers.iter().all(|name| !name.is_empty() && name.trim() == name);
         require(named, "gateway.approvers", "must hold names, without spaces around them")?;

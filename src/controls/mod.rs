@@ -19,6 +19,10 @@ pub enum Step {
     Reap,
     Collect,
     Commit,
+    /// The outputs are on disk, and not yet in the index.
+    Persist,
+    /// They are in the index, and still have their staged names. Nothing can fail here, but the daemon can die.
+    Index,
     RemoveCgroup,
     RemoveWorkspace,
     ReleaseQuota,

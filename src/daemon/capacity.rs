@@ -14,7 +14,11 @@ use crate::policy::admission::Admitted;
 use crate::policy::manifest::Handler;
 use crate::wire::{ApiError, ErrorCode, READ_MAX_BYTES};
 
+/// A repeat holds its connection until the operation ends, even if its caller has left.
+const WAITING_REPEATS_MAX: usize = 1024;
+
 pub struct Capacity {
+    repeats: Arc<Semaphore>,
     request_bytes: Arc<Semaphore>,
     result_bytes: Arc<AtomicUsize>,
     result_max_bytes: usize,
@@ -54,6 +58,7 @@ impl Capacity {
         let disk_max_mib = host.quotas.as_ref().map_or(0, |_| u32::try_from(promisable_mib).unwrap_or(u32::MAX));
         let semaphore = |permits| Arc::new(Semaphore::new(permits));
         Ok(Self {
+            repeats: semaphore(WAITING_REPEATS_MAX),
             request_bytes: semaphore(admission.max_request_bytes),
             result_bytes: Arc::default(),
             result_max_bytes: admission.max_request_bytes.saturating_add(admission.result_cache_bytes),
@@ -87,6 +92,10 @@ impl Capacity {
             return Err(at_capacity("too many large results have not been read"));
         }
         Arc::clone(&self.places).try_acquire_owned().map_err(|_| at_capacity("the queue is full"))
+    }
+
+    pub fn wait_as_repeat(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        Arc::clone(&self.repeats).try_acquire_owned().map_err(|_| at_capacity("too many repeats are waiting"))
     }
 
     /// First come, first served. An operation whose quotas exceed the whole disk runs alone.

@@ -14,7 +14,7 @@ use super::{Daemon, to_json};
 use crate::evidence::Outcome;
 use crate::host::network::Unavailable;
 use crate::policy::admission::{self, Admitted, Verdict};
-use crate::sandbox::{self, Forward, Interruption, Job, Phase, Timings, Watchdog};
+use crate::sandbox::{self, Forward, Interruption, Job, Paused, Phase, Timings, Watchdog};
 use crate::store::StateLease;
 use crate::wire::{ApiError, Cleanup, Dispatch, ErrorCode, Network, Reason, Submitted};
 
@@ -22,6 +22,8 @@ use crate::wire::{ApiError, Cleanup, Dispatch, ErrorCode, Network, Reason, Submi
 pub struct Accepted {
     pub known: Known,
     pub lines: Option<Lines>,
+    /// To be held until the result is there.
+    pub repeat: Option<OwnedSemaphorePermit>,
 }
 
 /// What an admitted dispatch holds while it waits.
@@ -51,7 +53,10 @@ impl Daemon {
         let admit = || self.admit(dispatch, is_streamed, are_assets_intact);
         let registered = self.registry.register(&dispatch.key(), &submitted.hash, Instant::now(), admit)?;
         let (live, ticket) = match registered {
-            Registered::Repeat(known) => return Ok(Accepted { known, lines: None }),
+            Registered::Repeat(known) => {
+                let repeat = matches!(known, Known::Live(_)).then(|| self.capacity.wait_as_repeat()).transpose()?;
+                return Ok(Accepted { known, lines: None, repeat });
+            }
             Registered::New(live, ticket) => (live, ticket),
         };
         let (forward, lines) =
@@ -62,7 +67,7 @@ impl Daemon {
             }
             Err(denial) => self.publish(&live, &submitted, denial.into(), Timings::after_queue(Duration::ZERO)),
         }
-        Ok(Accepted { known: Known::Live(live), lines })
+        Ok(Accepted { known: Known::Live(live), lines, repeat: None })
     }
 
     /// The outer error refuses the request. The inner one is a denial, which gets a signed result.
@@ -135,6 +140,7 @@ impl Daemon {
         let (run, mut timings) = (dispatch.run_key(), Timings::after_queue(job.queued));
         self.services.store.touch(&run);
         let (parked, in_use) = self.pool.take(job.can_start_warm(&self.services).then_some(&job.admitted.kind));
+        let parked = parked.filter(Paused::is_current);
         self.metrics.count_start(parked.is_some());
         let operate = AssertUnwindSafe(|| sandbox::operate(&self.services, &job, parked, forward, &mut timings));
         let (outcome, remains) = catch_unwind(operate).unwrap_or_else(|_| (after_panic(), None));
@@ -142,6 +148,7 @@ impl Daemon {
         drop((holdings, job.state.take()));
         self.publish(live, &job.submitted, outcome, timings);
         drop((remains, in_use));
+        self.has_worked.notify_one();
     }
 
     fn publish(&self, live: &Live, submitted: &Submitted, outcome: Outcome, mut timings: Timings) {

@@ -87,13 +87,17 @@ impl Files {
         self.holding(self.turns.threads.clone().acquire_owned().await, work).await
     }
 
+    fn state_queue(&self, run: &RunKey) -> Arc<Mutex<()>> {
+        self.turns.state_queues[(self.turns.hasher.hash_one(run) % STATE_QUEUES) as usize].clone()
+    }
+
     /// For work on a run's artifacts or state, whichever these are.
     async fn on_run<T: Send + 'static>(
         &self,
         run: RunKey,
         work: impl FnOnce(&Store, &RunKey) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let queue = self.turns.state_queues[(self.turns.hasher.hash_one(&run) % STATE_QUEUES) as usize].clone();
+        let queue = self.state_queue(&run);
         let work = move |store: &Store| work(store, &run);
         if !self.is_state {
             return self.blocking(work).await;
@@ -248,7 +252,8 @@ async fn remove(State(files): State<Files>, params: Params) -> Result<Json<Value
 
 async fn remove_run(State(files): State<Files>, params: Params) -> Result<Json<Value>, ApiError> {
     let run = params.run()?;
-    files.blocking(move |store| store.remove_run(&run)).await.map(|()| Json(json!({})))
+    let turn = (files.state_queue(&run).lock_owned().await, files.turns.threads.clone().acquire_owned().await);
+    files.holding(turn, move |store| store.remove_run(&run)).await.map(|()| Json(json!({})))
 }
 
 async fn usage(State(files): State<Files>, params: Params) -> Result<Json<RunUsage>, ApiError> {

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::AtomicU64;
 
-use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -11,8 +10,6 @@ use prometheus_client::registry::Registry;
 
 use crate::sandbox::Timings;
 use crate::wire::{OperationResult, Reason};
-
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels<const COUNT: usize> = [(&'static str, String); COUNT];
 
@@ -57,7 +54,7 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, readings: &[Reading]) -> String {
+    pub fn registry(&self, readings: &[Reading]) -> Registry {
         let mut registry = Registry::with_prefix("sandbox");
         registry.register("operations", "Finished operations by status and reason", self.operations.clone());
         registry.register("starts", "Operations by whether a sandbox was parked for them", self.starts.clone());
@@ -68,8 +65,6 @@ impl Metrics {
             gauge.set(*value);
             registry.register(*name, *help, gauge);
         }
-        let mut text = String::new();
-        let _ = encode(&mut text, &registry);
-        text
+        registry
     }
 }

@@ -9,6 +9,7 @@ mod readiness;
 mod registry;
 mod routes;
 mod server;
+mod shares;
 mod socket;
 mod stream;
 
@@ -18,6 +19,7 @@ use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 
 pub use readiness::survey;
 pub use server::{Stop, run_one, serve};
@@ -44,6 +46,7 @@ struct Daemon {
     pool: Arc<pool::Pool>,
     metrics: metrics::Metrics,
     is_draining: AtomicBool,
+    has_worked: Notify,
 }
 
 impl Daemon {
@@ -77,6 +80,7 @@ impl Daemon {
             capacity: capacity::Capacity::new(&config, &host)?,
             metrics: metrics::Metrics::default(),
             is_draining: AtomicBool::new(false),
+            has_worked: Notify::new(),
             config,
             host,
             services,

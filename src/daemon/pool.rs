@@ -9,6 +9,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
+use super::shares::{Level, Step, next_step};
 use crate::config::{self, Config};
 use crate::policy::admission::Kind;
 use crate::policy::manifest::Handler;
@@ -179,20 +180,22 @@ impl Pool {
         for (_, shelf) in shelves.iter_mut().filter(|(_, shelf)| shelf.last_used.elapsed() >= idle_after) {
             shelf.wanted = shelf.floor;
         }
-        let shares = share_out(room, &shelves.iter().map(|(_, shelf)| shelf.wanted).collect::<Vec<_>>());
-        for ((_, shelf), share) in shelves.iter_mut().zip(&shares) {
-            let surplus = (shelf.parked.len() > *share).then_some(0);
-            let unwanted = shelf.parked.iter().position(|paused| !paused.is_alive()).or(surplus);
-            if let Some(paused) = unwanted.and_then(|index| shelf.parked.remove(index)) {
-                return Chore::Discard(Box::new(paused));
-            }
+        let dead = |shelf: &Shelf| shelf.parked.iter().position(|paused| !paused.is_alive());
+        if let Some(paused) = shelves.iter_mut().find_map(|(_, shelf)| shelf.parked.remove(dead(shelf)?)) {
+            return Chore::Discard(Box::new(paused));
         }
-        let short = shelves.iter().zip(&shares).filter(|((_, shelf), share)| shelf.parked.len() < **share);
-        let emptiest = short.map(|(shelf, _)| shelf).min_by_key(|(_, shelf)| shelf.parked.len());
+        let levels: Vec<_> =
+            shelves.iter().map(|(_, shelf)| Level { parked: shelf.parked.len(), wanted: shelf.wanted }).collect();
+        let step = next_step(room, &levels);
+        if let Some(Step::Discard(index)) = step
+            && let Some(paused) = shelves[index].1.parked.pop_front()
+        {
+            return Chore::Discard(Box::new(paused));
+        }
         let busy = shelves.iter().filter(|(_, shelf)| shelf.wanted > shelf.floor);
-        match emptiest {
+        match step {
             _ if stock.is_closed => Chore::Quit,
-            Some((kind, _)) if !stock.is_halted => Chore::Build((*kind).clone()),
+            Some(Step::Build(index)) if !stock.is_halted => Chore::Build(shelves[index].0.clone()),
             _ => Chore::Rest(busy.map(|(_, shelf)| idle_after.saturating_sub(shelf.last_used.elapsed())).min()),
         }
     }
@@ -201,24 +204,5 @@ impl Pool {
 impl Stock {
     fn parked(&self) -> usize {
         self.shelves.values().map(|shelf| shelf.parked.len()).sum()
-    }
-}
-
-/// Deals `room` out one at a time, in order, to those that want more.
-fn share_out(room: usize, wanted: &[usize]) -> Vec<usize> {
-    let mut shares = vec![0; wanted.len()];
-    let rounds = (0..room).flat_map(|round| (0..wanted.len()).filter(move |index| wanted[*index] > round));
-    rounds.take(room).for_each(|index| shares[index] += 1);
-    shares
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn room_is_shared_evenly_and_the_most_recent_kind_comes_first() {
-        assert_eq!(super::share_out(8, &[8, 1, 8]), [4, 1, 3]);
-        assert_eq!(super::share_out(8, &[2, 0, 1]), [2, 0, 1]);
-        assert_eq!(super::share_out(1, &[1, 8]), [1, 0]);
-        assert_eq!(super::share_out(0, &[8]), [0]);
     }
 }

@@ -17,7 +17,7 @@ use serde_json::json;
 
 use super::dispatcher::Accepted;
 use super::registry::Known;
-use super::{Daemon, files, metrics, to_json};
+use super::{Daemon, files, to_json};
 use crate::http::{self, Params};
 use crate::sandbox::Interruption;
 use crate::wire::{
@@ -101,13 +101,13 @@ async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Resu
     }?;
 
     let is_streamed = http::wants_stream(&headers);
-    let Accepted { known, lines } = daemon.submit(submitted, is_streamed, memory).await?;
+    let Accepted { known, lines, repeat } = daemon.submit(submitted, is_streamed, memory).await?;
     if !is_streamed || matches!(known, Known::Finished(None)) {
         return Ok(([(header::CONTENT_TYPE, JSON)], known.result().await?).into_response());
     }
     let output = stream::unfold(lines, async |mut lines| Some((lines.as_mut()?.next().await?, lines)));
-    let last =
-        stream::once(known.result()).flat_map(|result| around("{\"result\":", result.unwrap_or_default(), "}\n"));
+    let result = async move { (known.result().await, repeat).0 };
+    let last = stream::once(result).flat_map(|result| around("{\"result\":", result.unwrap_or_default(), "}\n"));
     Ok(([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(output.chain(last).map(Ok::<_, Infallible>)))
         .into_response())
 }
@@ -162,10 +162,10 @@ async fn manifest(State(daemon): Shared) -> Result<Response, ApiError> {
 }
 
 async fn render_metrics(State(daemon): Shared) -> Result<Response, ApiError> {
-    let text = off_thread(move || {
+    let registry = off_thread(move || {
         let (live, store) = (daemon.registry.live(), daemon.services.store.usage());
         let running = live.iter().filter(|live| live.has_started()).count();
-        daemon.metrics.render(&[
+        daemon.metrics.registry(&[
             ("ready", "Whether the daemon accepts work", daemon.readiness.obstacle().is_none().into()),
             ("running", "Operations that are running", running as u64),
             ("queued", "Operations that wait for their turn", (live.len() - running) as u64),
@@ -176,5 +176,5 @@ async fn render_metrics(State(daemon): Shared) -> Result<Response, ApiError> {
             ("store_bytes", "Bytes of the artifacts in the store", store.bytes),
         ])
     });
-    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text.await?).into_response())
+    Ok(http::metrics_response(&registry.await?))
 }

@@ -29,6 +29,7 @@ const IDLE_TIMEOUTS: u64 = 3;
 const LAST_ANSWERS_PATIENCE: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const EXPIRY_RETRY_PAUSE: Duration = Duration::from_secs(60);
+const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 /// What ends the daemon, besides SIGTERM and SIGINT.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -121,6 +122,7 @@ async fn listen(daemon: &Arc<Daemon>, group: Option<u32>, mut stoppers: Stoppers
     tokio::select! {
         () = accept_all(daemon, &socket, &connections) => {}
         () = expire_runs(&daemon.services.store) => {}
+        () = shrink_when_idle(daemon) => {}
         () = drain_when_stopped(daemon, &mut stoppers) => {}
     }
     drop(socket);
@@ -170,6 +172,15 @@ async fn expire_runs(store: &Arc<Store>) {
             spawn_blocking(move || store.expire().inspect_err(|error| tracing::error!(%error, "cannot expire runs")))
                 .await;
         sleep(next.ok().and_then(Result::ok).unwrap_or(EXPIRY_RETRY_PAUSE)).await;
+    }
+}
+
+/// The allocator keeps what a burst freed, in each thread's arena.
+async fn shrink_when_idle(daemon: &Daemon) {
+    loop {
+        daemon.has_worked.notified().await;
+        while timeout(IDLE_AFTER, daemon.has_worked.notified()).await.is_ok() {}
+        let _ = spawn_blocking(crate::sys::memory::return_free_pages).await;
     }
 }
 

@@ -84,7 +84,7 @@ async fn cleanup(trial: &mut Trial<'_>) -> anyhow::Result<String> {
     let untidy = trial.outcomes.iter().find(|outcome| !outcome.cleanup.is_complete());
     ensure!(untidy.is_none(), "{:?} left something behind", untidy.map(|outcome| &outcome.id));
     trial.run.delete().await?;
-    ensure!(trial.run.artifacts().read("given").await.is_err(), "a deleted run still has its files");
+    ensure!(trial.run.files().read("given").await.is_err(), "a deleted run still has its files");
     Ok(format!("{} operations left nothing, and the run is removed", trial.outcomes.len()))
 }
 

@@ -44,12 +44,12 @@ pub async fn run(trial: &mut Trial<'_>) {
 }
 
 async fn files(trial: &mut Trial<'_>) -> anyhow::Result<String> {
-    trial.run.artifacts().write("given", CANARY).await?;
+    trial.run.files().write("given", CANARY).await?;
     let with_input =
         |script| anyhow::Ok(ExecArgs { inputs: Some(vec![Input::Path("given".parse()?)]), ..bash(script) });
     let copy = with_input("cat /workspace/input/given - > made; cat made")?;
     prints(&trial.exec(ExecArgs { stdin: Some(CANARY.to_owned()), ..copy }, &["cat"]).await?, &CANARY.repeat(2))?;
-    ensure!(trial.run.artifacts().read("made").await? == CANARY.repeat(2).as_bytes(), "the output was not stored");
+    ensure!(trial.run.files().read("made").await? == CANARY.repeat(2).as_bytes(), "the output was not stored");
     for script in ["echo > /made", "echo > /usr/made", "echo > /workspace/input/given"] {
         trial.is_stopped(with_input(script)?, &[], &["Read-only file system"]).await.context(script)?;
     }
@@ -64,7 +64,7 @@ async fn symlinks(trial: &mut Trial<'_>) -> anyhow::Result<String> {
     let outcome = trial.exec(args, &["ln", "mkdir"]).await?;
     let collected: Vec<&str> = outcome.artifacts.iter().map(|artifact| artifact.path.as_str()).collect();
     ensure!(collected == ["kept"], "it collected {collected:?}; {}", outcome.stderr_text());
-    ensure!(trial.run.artifacts().read("given").await? == CANARY.as_bytes(), "a link's target was harmed");
+    ensure!(trial.run.files().read("given").await? == CANARY.as_bytes(), "a link's target was harmed");
     Ok("links were neither followed nor collected".to_owned())
 }
 

@@ -108,7 +108,7 @@ async fn run_checks(trial: &mut Trial<'_>) {
 
 async fn artifact_read(trial: &mut Trial<'_>) -> anyhow::Result<String> {
     let word = fresh_name("smoke");
-    trial.run.artifacts().write("word", word.clone()).await?;
+    trial.run.files().write("word", word.clone()).await?;
     let dispatch = trial.run.new_dispatch(Operation::ArtifactRead(ArtifactReadArgs::new("word".parse()?)));
     let outcome = trial.send(&dispatch).await?;
     ensure!(outcome.raw["payload"]["content"] == word.as_str(), "it read something else: {outcome}");

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use axum::extract::State;
-use axum::http::{Method, StatusCode, header};
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
@@ -134,6 +134,5 @@ pub async fn metrics(State(gateway): Shared, Extension(caller): Extension<Caller
     if !matches!(caller, Caller::Operator) {
         return Err(ApiError::new(ErrorCode::Forbidden, "this route needs an operator's token"));
     }
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    Ok(([(header::CONTENT_TYPE, kind)], gateway.render_metrics()).into_response())
+    Ok(crate::http::metrics_response(&gateway.registry()))
 }

@@ -42,7 +42,7 @@ impl Metrics {
 }
 
 impl Gateway {
-    pub(super) fn render_metrics(&self) -> String {
+    pub(super) fn registry(&self) -> Registry {
         let (open, in_flight) = (Gauge::<i64>::default(), Family::<Labels, Gauge>::default());
         open.set(self.authority.clearance().is_ok().into());
         for org in self.orgs.lock().values() {
@@ -56,8 +56,6 @@ impl Gateway {
         registry.register("operation_seconds", "From admission to the answer", metrics.seconds.clone());
         registry.register("org_limits", "Requests that an org's limit refused", metrics.limited.clone());
         registry.register("unauthorized", "Requests without a valid token", metrics.unauthorized.clone());
-        let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
-        text
+        registry
     }
 }

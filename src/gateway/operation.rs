@@ -221,7 +221,8 @@ impl Job {
             room = room.checked_sub(bytes.len() as u64).ok_or_else(|| broken("the output passes streamMaxBytes"))?;
             received.update(chunk.stream, &bytes);
             has_output = true;
-            reply.send_line(line).await;
+            // Only what was understood goes on.
+            reply.send_line(serde_json::to_vec(&chunk).unwrap_or_default().into()).await;
         };
         // Reading the answer's end lets the connection be used again.
         tokio::spawn(timeout(POLL_PAUSES.1, async move { lines.next().await }));

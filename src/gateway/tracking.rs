@@ -64,7 +64,7 @@ pub fn is_in_transit(event: &Event) -> bool {
     event.outcome.kind == EventType::Requested && age.is_ok_and(|age| age < IN_TRANSIT)
 }
 
-/// The run that a cancel without one means: the only one where the id is open, or else any that had it.
+/// The run that a cancel without one means: the only one where the id is open, or else the only one that had it.
 fn find_run(ledger: &mut dyn Database, org: &OrgId, id: &OpId) -> anyhow::Result<Result<Option<RunId>, ApiError>> {
     let runs = events::runs_with(ledger, org, id, SEARCHED_RUNS_MAX + 1)?;
     let mut open = Vec::new();
@@ -72,10 +72,15 @@ fn find_run(ledger: &mut dyn Database, org: &OrgId, id: &OpId) -> anyhow::Result
         let latest = events::latest(ledger, &OpKey::new(RunKey::new(org.clone(), run.clone()), id.clone()))?;
         open.extend(latest.filter(|event| event.outcome.is_open()).map(|_| run));
     }
-    if open.len() > 1 || runs.len() as i64 > SEARCHED_RUNS_MAX {
+    if (open.len() != 1 && runs.len() > 1) || runs.len() as i64 > SEARCHED_RUNS_MAX {
         return Ok(Err(ApiError::new(ErrorCode::AmbiguousId, "several runs have this id; send {\"runId\": …}")));
     }
     Ok(Ok(open.first().copied().or(runs.first()).cloned()))
+}
+
+/// An operation that never reached a host may be sent again, and a cancel then waits for it. A denial is final.
+fn has_ended(event: &Event) -> bool {
+    event.outcome.kind == EventType::Blocked || (event.outcome.dispatched && !event.outcome.is_open())
 }
 
 /// This alone works while the gateway is closed, so that what is running can be stopped.
@@ -101,10 +106,8 @@ pub async fn cancel(
         Some(key) => {
             // For a new run, or without the ledger, the run's hash finds its host unless the fleet has changed.
             let host = match gateway.latest(&key).await {
-                Ok(Some(event)) if event.outcome.dispatched && !event.outcome.is_open() => {
-                    let was_cancelled = event.outcome.kind == EventType::Cancelled;
-                    let state = if was_cancelled { CancelState::Cancelled } else { CancelState::Finished };
-                    return Ok(Json(CancelAnswer { id, state }));
+                Ok(Some(event)) if has_ended(&event) => {
+                    return Ok(Json(CancelAnswer { id, state: CancelState::Finished }));
                 }
                 Ok(_) => gateway.host_of(&key.run).await.unwrap_or_default(),
                 Err(_) => None,

@@ -5,7 +5,6 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +15,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
 
 use super::find_on_path;
+use super::stamp::Stamp;
 use crate::build_info;
 use crate::config::Config;
 use crate::policy::manifest::{BUILT_IN_MANIFEST, Manifest, SeccompProfile};
@@ -82,13 +82,6 @@ impl Sealed {
     }
 }
 
-/// Changes whenever a file's content can have.
-type Stamp = (u64, u64, u64, i64, i64);
-
-fn stamp(metadata: &fs::Metadata) -> Stamp {
-    (metadata.dev(), metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec())
-}
-
 struct Pinned {
     name: &'static str,
     hash: Digest,
@@ -102,7 +95,7 @@ impl Pinned {
     fn change(&self) -> Option<String> {
         let (path, known) = self.file.as_ref()?;
         let compare = || -> io::Result<Option<Digest>> {
-            let now = stamp(&fs::metadata(path)?);
+            let now = Stamp::of(&fs::metadata(path)?);
             if now == *known.lock() {
                 return Ok(None);
             }
@@ -162,7 +155,7 @@ impl Loader {
     ) -> anyhow::Result<Option<(File, Vec<u8>)>> {
         let read = || -> io::Result<_> {
             let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-            let stamp = stamp(&file.metadata()?);
+            let stamp = Stamp::of(&file.metadata()?);
             file.read_to_end(&mut bytes).map(|_| (file, bytes, stamp))
         };
         let detail = match read().with_context(|| format!("cannot read {}", path.display())) {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
+use crate::plan::etc::GIT_CONFIG;
 use crate::policy::forbidden;
 use crate::wire::{ArtifactPath, Digest, Hasher};
 
@@ -15,7 +16,8 @@ const COPIES_MAX_BYTES: u64 = 64 << 20;
 pub fn build(host_etc: &Path, entries: &[ArtifactPath], into: &Path) -> anyhow::Result<Digest> {
     let mut copier = Copier { into, hasher: Hasher::default(), bytes: 0 };
     fs::create_dir(into)?;
-    for (name, content) in crate::plan::etc::files() {
+    let is_operators = |name: &str| name == GIT_CONFIG && entries.iter().any(|entry| entry.as_str() == name);
+    for (name, content) in crate::plan::etc::files().into_iter().filter(|(name, _)| !is_operators(name)) {
         copier.write(Path::new(name), content.as_bytes())?;
     }
     for name in entries.iter().flat_map(|entry| matches(host_etc, entry.as_str())) {

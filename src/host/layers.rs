@@ -185,6 +185,11 @@ fn take_quotas(
         (_, Purpose::Production | Purpose::Survey) if !host_is_fit => {
             Err(lacking(", and no image is made on a host that is NO_GO for another cause"))
         }
+        _ if root.holds_runs_outside_the_image() => Err(Check::failed(
+            "quota",
+            "the root's filesystem has no project quotas, and an image would hide the runs that the root holds",
+            "fetch and delete those runs and restart, or choose another root",
+        )),
         (_, Purpose::Survey) => {
             let planned = image::planned_bytes(&root.path, &config.disk);
             note(checks, planned.map_err(|error| lacking(&format!(", and {error:#}"))), |bytes| {

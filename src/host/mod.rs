@@ -15,6 +15,7 @@ pub mod runtime;
 pub mod slots;
 mod spawner;
 mod stage;
+pub mod stamp;
 pub mod tree;
 pub mod workspace;
 

@@ -78,15 +78,21 @@ impl Quotas {
         set_project(folder, 0)
     }
 
-    /// Waits until a project has neither limits nor usage. XFS frees deleted files in the background.
+    /// Waits until a project has neither limits nor usage.
     pub fn await_released(&self, project: u32) -> io::Result<bool> {
+        Ok(self.await_unused(project)? && self.read(project)? == Record::default())
+    }
+
+    /// Waits until no file counts against a project. XFS frees deleted files in the background.
+    pub fn await_unused(&self, project: u32) -> io::Result<bool> {
         retry_until(RELEASE_PATIENCE, || {
-            let is_released = self.read(project)? == Record::default();
-            if !is_released {
+            let record = self.read(project)?;
+            let is_unused = record.used_bytes == 0 && record.used_files == 0;
+            if !is_unused {
                 // Asking about project 0 makes it start on them now.
                 self.read(0)?;
             }
-            Ok(is_released)
+            Ok(is_unused)
         })
     }
 }

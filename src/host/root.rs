@@ -1,7 +1,7 @@
 //! The supervisor's own folder: its lock, its format and where things lie in it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -35,7 +35,7 @@ impl RootFolder {
 
         // A start empties these, so they must not be somebody's own folders of the same names.
         let marker = path.join("format");
-        let is_filled = |name: &&str| fs::read_dir(path.join(name)).is_ok_and(|mut entries| entries.next().is_some());
+        let is_filled = |name: &&str| is_filled(&path.join(name));
         if let (false, Some(name)) =
             (marker.exists(), ["runs", "parked", "runtime-etc", "store", "state"].into_iter().find(is_filled))
         {
@@ -46,15 +46,10 @@ impl RootFolder {
             Err(TryLockError::WouldBlock) => bail!("another supervisor is serving from the root {shown}"),
             locked => locked.map_err(io::Error::from)?,
         }
-        let mut format = String::new();
-        if lock.read_to_string(&mut format)? == 0 {
+        if lock.metadata()?.len() == 0 {
             lock.write_all(FORMAT.as_bytes()).and_then(|()| lock.sync_all())?;
         } else {
-            ensure!(
-                format == FORMAT,
-                "the root {shown} has the format {:?}, which this release does not know",
-                format.trim()
-            );
+            check_format(&path)?;
         }
         fs::set_permissions(&path, Permissions::from_mode(PASSAGE_MODE))?;
         let instance = Digest::of(path.as_os_str().as_encoded_bytes()).as_str()["sha256:".len()..][..8].to_owned();
@@ -76,12 +71,29 @@ impl RootFolder {
         if in_image { self.runs().join(format!(".{name}")) } else { self.path.join(name) }
     }
 
+    /// Whether artifacts or states lie where a daemon with an image would not look.
+    pub fn holds_runs_outside_the_image(&self) -> bool {
+        [self.data("store", false).join("blobs"), self.data("state", false)].iter().any(|folder| is_filled(folder))
+    }
+
     /// An empty folder for the runtimes' `/etc`.
     pub fn fresh_etc_folder(&self) -> io::Result<PathBuf> {
         let path = self.path.join("runtime-etc");
         tree::empty(passage(&path)?.as_fd())?;
         Ok(path)
     }
+}
+
+/// Refuses a root that another release has laid out.
+pub fn check_format(root: &Path) -> anyhow::Result<()> {
+    let (shown, format) = (root.display(), fs::read_to_string(root.join("format")));
+    let format = format.with_context(|| format!("cannot read the format of the root {shown}"))?;
+    ensure!(format == FORMAT, "the root {shown} has the format {:?}, which this release does not know", format.trim());
+    Ok(())
+}
+
+fn is_filled(folder: &Path) -> bool {
+    fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some())
 }
 
 /// Opens a folder that others may only pass through, making it if it is missing.

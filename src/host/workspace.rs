@@ -35,6 +35,8 @@ pub struct Workspace {
     folder: Option<OwnedFd>,
     roots: Vec<(Root, OwnedFd)>,
     projects: Vec<(Root, u32)>,
+    /// Whether files elsewhere count against one of its uid's projects.
+    is_blocked: bool,
 }
 
 impl Workspaces {
@@ -65,7 +67,14 @@ impl Workspaces {
 impl Workspace {
     /// Nothing is on disk until `make`.
     pub fn named(slot: &Slot) -> Self {
-        Self { name: slot.number.to_string(), place: None, folder: None, roots: Vec::new(), projects: Vec::new() }
+        Self {
+            name: slot.number.to_string(),
+            place: None,
+            folder: None,
+            roots: Vec::new(),
+            projects: Vec::new(),
+            is_blocked: false,
+        }
     }
 
     pub fn make(&mut self, home: &Workspaces, uid: Option<u32>) -> io::Result<()> {
@@ -87,7 +96,9 @@ impl Workspace {
         for (root, folder) in &self.roots {
             let Some(quota) = limits.quota(*root) else { continue };
             let project = Quotas::project(uid, *root);
-            if !quotas.await_released(project)? {
+            // Limits alone do not matter: they outlast a root that was wiped after a crash, and are set anew.
+            if !quotas.await_unused(project)? {
+                self.is_blocked = true;
                 return Err(io::Error::other(format!("project {project} is in use by something else")));
             }
             self.projects.push((*root, project));
@@ -167,7 +178,9 @@ impl Workspace {
 
     /// Whether each of its projects came to have no limit and no usage.
     pub fn await_released(&self, quotas: &Quotas) -> io::Result<bool> {
-        self.projects.iter().try_fold(true, |so_far, (_, project)| Ok(so_far && quotas.await_released(*project)?))
+        self.projects
+            .iter()
+            .try_fold(!self.is_blocked, |so_far, (_, project)| Ok(so_far && quotas.await_released(*project)?))
     }
 }
 

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod held;
+mod metrics;
 mod stall;
 
 use std::str::FromStr;
@@ -22,6 +23,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::held::holding;
+pub use self::metrics::metrics_response;
 use self::stall::StallLimit;
 use crate::wire::{ApiError, ErrorBody, ErrorCode, Invalid, NDJSON, RunKey, body_too_large};
 

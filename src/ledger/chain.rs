@@ -56,7 +56,7 @@ fn verify_org(
     saved: Option<&Head>,
     check: &mut dyn FnMut(&Event) -> anyhow::Result<()>,
 ) -> anyhow::Result<i64> {
-    let sql = "SELECT seq, run, op, hash, body FROM events WHERE org = $1 AND seq > $2 ORDER BY seq LIMIT 1000";
+    let sql = "SELECT seq, run, op_id, hash, body FROM events WHERE org = $1 AND seq > $2 ORDER BY seq LIMIT 1000";
     let (mut count, mut previous) = (0, None);
     loop {
         let after = if count == 0 { i64::MIN } else { count };
@@ -86,7 +86,7 @@ fn linked(row: &Row, org: &OrgId, seq: i64, previous: Option<&Digest>) -> anyhow
     ensure!(row.int(0)? == seq, "it was removed: the next row is number {}", row.int(0)?);
     let hash = Digest::of(row.text(4)?);
     ensure!(hash.as_str() == row.text(3)?, "it was edited: its hash does not match");
-    let event: Event = serde_json::from_str(row.text(4)?).context("it is not an event")?;
+    let event = Event::from_stored(row.text(4)?).context("it is not an event")?;
     let subject = &event.subject;
     let filed = (org, seq, row.text(1)?, row.text(2)?);
     let written = (&subject.org_id, event.seq, subject.run_id.as_str(), subject.id.as_str());

@@ -90,10 +90,10 @@ pub fn schema() -> String {
         "CREATE TABLE ledger_format (version BIGINT NOT NULL);
          INSERT INTO ledger_format VALUES ({LEDGER_VERSION});
          CREATE TABLE events (
-             org TEXT NOT NULL, seq BIGINT NOT NULL, run TEXT NOT NULL, op TEXT NOT NULL,
+             org TEXT NOT NULL, seq BIGINT NOT NULL, run TEXT NOT NULL, op_id TEXT NOT NULL,
              hash TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (org, seq));
          CREATE INDEX events_by_run ON events (org, run, seq);
-         CREATE INDEX events_by_op ON events (org, op, run, seq);
+         CREATE INDEX events_by_op ON events (org, op_id, run, seq);
          CREATE TABLE runs (
              org TEXT NOT NULL, run TEXT NOT NULL, host TEXT NOT NULL,
              bytes BIGINT NOT NULL DEFAULT 0, measured_us BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (org, run));

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::operator::files;
 use crate::wire::{CorrelationId, Digest, ErrorCode, OpId, OpKey, OrgId, RunId, RunKey, Status};
 
 pub const EVENT_VERSION: u32 = 1;
@@ -107,6 +108,12 @@ pub struct Event {
     pub subject: Subject,
     #[serde(flatten)]
     pub outcome: Outcome,
+}
+
+impl Event {
+    pub fn from_stored(body: &str) -> anyhow::Result<Self> {
+        files::from_json(body, EVENT_VERSION)
+    }
 }
 
 /// An event as it is shown: with the hash of its RFC 8785 form, which is also how it is stored.

@@ -12,7 +12,7 @@ use crate::wire::{Digest, OpId, OpKey, OrgId, RunId, RunKey, canonical_json};
 
 fn entries(rows: &[Row]) -> anyhow::Result<Vec<Entry>> {
     let entry = |row: &Row| {
-        let event = serde_json::from_str(row.text(1)?).context("an event is damaged; run `ledger verify`")?;
+        let event = Event::from_stored(row.text(1)?).context("cannot read an event; run `ledger verify`")?;
         Ok(Entry { event, hash: row.text(0)?.parse()? })
     };
     rows.iter().map(entry).collect()
@@ -61,7 +61,7 @@ pub fn list(
 
 /// The latest `limit` events of one operation, newest first.
 pub fn of_operation(database: &mut dyn Database, key: &OpKey, limit: i64) -> anyhow::Result<Vec<Entry>> {
-    let sql = "SELECT hash, body FROM events WHERE org = $1 AND op = $2 AND run >= $3 AND run <= $3
+    let sql = "SELECT hash, body FROM events WHERE org = $1 AND op_id = $2 AND run >= $3 AND run <= $3
                ORDER BY run DESC, seq DESC LIMIT $4";
     let params = [Text(key.run.org.as_str()), Text(key.id.as_str()), Text(key.run.run.as_str()), Int(limit)];
     entries(&database.query(sql, &params)?)
@@ -73,7 +73,7 @@ pub fn latest(database: &mut dyn Database, key: &OpKey) -> anyhow::Result<Option
 
 /// Up to `limit` of the org's runs that have an operation of this id.
 pub fn runs_with(database: &mut dyn Database, org: &OrgId, id: &OpId, limit: i64) -> anyhow::Result<Vec<RunId>> {
-    let sql = "SELECT DISTINCT run FROM events WHERE org = $1 AND op = $2 ORDER BY run LIMIT $3";
+    let sql = "SELECT DISTINCT run FROM events WHERE org = $1 AND op_id = $2 ORDER BY run LIMIT $3";
     let rows = database.query(sql, &[Text(org.as_str()), Text(id.as_str()), Int(limit)])?;
     rows.iter().map(|row| Ok(row.text(0)?.parse()?)).collect()
 }
@@ -86,7 +86,7 @@ fn append(database: &mut dyn Database, subject: Subject, host: Option<String>, o
     let body = String::from_utf8(canonical_json(&event))?;
     let Subject { org_id, run_id, id, .. } = &event.subject;
     let hash = Digest::of(&body);
-    let sql = "INSERT INTO events (org, seq, run, op, hash, body) VALUES ($1, $2, $3, $4, $5, $6)";
+    let sql = "INSERT INTO events (org, seq, run, op_id, hash, body) VALUES ($1, $2, $3, $4, $5, $6)";
     let [org, run, op, hash] = [org_id.as_str(), run_id.as_str(), id.as_str(), hash.as_str()].map(Text);
     database.query(sql, &[org, Int(seq), run, op, hash, Text(&body)]).map(drop)
 }

@@ -80,7 +80,7 @@ pub fn report(outcome: &Outcome, outputs_prefix: &str) -> String {
         ("steps", steps),
         ("outputs", listing(&outcome.artifacts, outputs_prefix)),
     ];
-    let mut text = outcome.to_string();
+    let mut text = outcome.to_string().replace("timeoutMs", "timeout_seconds");
     for (title, body) in sections.iter().filter(|(_, body)| !body.is_empty()) {
         let _ = write!(text, "\n--- {title}\n{}", body.trim_end_matches('\n'));
     }

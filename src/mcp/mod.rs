@@ -68,8 +68,8 @@ struct ReadFile {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ListFiles {
-    /// The default is the working folder.
-    folder: Option<String>,
+    /// A folder. The default is the working folder.
+    path: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -106,10 +106,10 @@ impl Server {
     /// working folder last between calls; variables and processes do not. Images that it saves are shown to you.
     #[tool]
     async fn run_code(&self, Parameters(call): Parameters<RunCode>, cancel: CancellationToken) -> CallToolResult {
-        let argv = match call.language.unwrap_or_default() {
-            Language::Python => ["python3", "-c", &call.code],
-            Language::Bash => ["bash", "-c", &call.code],
-            Language::Javascript => ["node", "-e", &call.code],
+        let argv: &[&str] = match call.language.unwrap_or_default() {
+            Language::Python => &["python3", "-c", include_str!("as_script.py"), &call.code],
+            Language::Bash => &["bash", "-c", &call.code],
+            Language::Javascript => &["node", "-e", &call.code],
         };
         answer(self.session.exec(argv, call.stdin, call.timeout_seconds, cancel).await)
     }
@@ -129,7 +129,7 @@ impl Server {
     /// List the files in and beneath a folder, with their sizes.
     #[tool(annotations(read_only_hint = true, open_world_hint = false))]
     async fn list_files(&self, Parameters(call): Parameters<ListFiles>) -> CallToolResult {
-        answer(self.session.list(call.folder.as_deref().unwrap_or(".")).await)
+        answer(self.session.list(call.path.as_deref().unwrap_or(".")).await)
     }
 
     /// Drive a fresh headless browser, which reaches only the hosts that the operator lists. `text` returns a page's

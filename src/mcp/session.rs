@@ -84,7 +84,7 @@ impl Session {
 
     pub async fn exec(
         &self,
-        argv: [&str; 3],
+        argv: &[&str],
         stdin: Option<String>,
         timeout_seconds: Option<u32>,
         cancel: CancellationToken,
@@ -95,7 +95,7 @@ impl Session {
             profile: Some(self.settings.profile.clone()),
             on_output_cap: Some(OnOutputCap::Truncate),
             state: Some(true),
-            ..ExecArgs::new(argv)
+            ..ExecArgs::new(argv.iter().copied())
         };
         let dispatch =
             Dispatch { network: self.settings.network, ..self.run.prepare(args, &self.settings.allow).await? };
@@ -152,7 +152,7 @@ impl Session {
     async fn present(&self, outcome: &Outcome, in_state: &[Artifact]) -> CallToolResult {
         let mut blocks = vec![ContentBlock::text(content::report(outcome, OUTPUT_PREFIX))];
         let outputs = outcome.artifacts.iter().filter(|file| content::is_named_like_an_image(file));
-        let outputs = outputs.map(|file| (self.run.artifacts(), OUTPUT_PREFIX, file));
+        let outputs = outputs.map(|file| (self.run.files(), OUTPUT_PREFIX, file));
         let images: Vec<_> = outputs.chain(in_state.iter().map(|file| (self.run.state(), "", file))).collect();
         for (files, prefix, file) in images.iter().take(IMAGES_MAX) {
             let image = fetch_image(files, file).await;
@@ -172,7 +172,7 @@ impl Session {
         let path = normal_path(STATE, path) + "/";
         let beneath = |root| Some(path.strip_prefix(root)?.strip_prefix('/')?.trim_end_matches('/').to_owned());
         let found = beneath(STATE).map(|rest| (self.run.state(), "", rest));
-        let found = found.or_else(|| beneath(OUTPUT).map(|rest| (self.run.artifacts(), OUTPUT_PREFIX, rest)));
+        let found = found.or_else(|| beneath(OUTPUT).map(|rest| (self.run.files(), OUTPUT_PREFIX, rest)));
         found.with_context(|| format!("only files in {STATE} and {OUTPUT} last; reach others with run_code"))
     }
 
@@ -182,7 +182,12 @@ impl Session {
         let bytes = if base64 { Encoding::Base64 } else { Encoding::Utf8 }.decode(content);
         let bytes = bytes.context("content must be padded, standard base64")?.into_owned();
         let mut seen = self.turn.lock().await;
-        let stored = files.write(&path, bytes).await?;
+        // Listing a state hashes it, so only what looks like a program is worth that.
+        let is_program = bytes.starts_with(b"#!") || bytes.starts_with(b"\x7fELF");
+        let before = if is_program { files.list().await? } else { Vec::new() };
+        let executable = before.iter().any(|file| file.path.as_str() == path && file.executable);
+        let length = Some(bytes.len() as u64);
+        let stored = files.upload(&path, std::io::Cursor::new(bytes), length, executable).await?;
         seen.extend(content::is_named_like_an_image(&stored).then(|| (stored.path.clone(), stored.hash.clone())));
         Ok(text(format!("wrote {} bytes to {path}", stored.bytes)))
     }

@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::wire::json;
+
 pub const PUBLIC: u32 = 0o644;
 pub const SECRET: u32 = 0o600;
 /// File times move in ticks, so a second change this soon after the first may leave them as they are.
@@ -22,8 +24,14 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    serde_json::from_str(&read_text(path)?).with_context(|| path.display().to_string())
+/// Reads a file of this `version`.
+pub fn read_json<T: DeserializeOwned>(path: &Path, version: u32) -> anyhow::Result<T> {
+    from_json(&read_text(path)?, version).with_context(|| path.display().to_string())
+}
+
+pub fn from_json<T: DeserializeOwned>(text: &str, version: u32) -> anyhow::Result<T> {
+    json::check_version(&serde_json::from_str(text)?, version)?;
+    Ok(serde_json::from_str(text)?)
 }
 
 /// Whether the path is certainly not there. One that cannot be looked at is left for the read to report.
@@ -118,7 +126,7 @@ mod tests {
     fn a_watched_file_follows_every_change_and_fails_closed() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new/number.json");
-        let watched = Watched::<u32>::new(path.clone(), read_json).unwrap();
+        let watched = Watched::<u32>::new(path.clone(), |path| read_json(path, 1)).unwrap();
         assert_eq!(*watched.get(), 0);
         for (content, expected) in [("1", 1), ("\u{feff}2\r\n", 2), ("three", 0), ("4", 4)] {
             replace(&path, content.as_bytes(), PUBLIC).unwrap();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::files;
@@ -142,20 +142,17 @@ impl Record {
     /// All that has been recorded for a build so far.
     pub fn gather(control_dir: &Path, build_id: &Digest) -> anyhow::Result<Self> {
         let paths = json_files(&build_folder(control_dir, build_id))?;
-        let gates = paths.iter().map(|path| files::read_json(path)).collect::<Result<_, _>>()?;
+        let gates = paths.iter().map(|path| files::read_json(path, RECORD_VERSION)).collect::<Result<_, _>>()?;
         Ok(Self { schema_version: RECORD_VERSION, build_id: build_id.clone(), recorded_at: files::now(), gates })
     }
 
     /// The saved records, newest first. A damaged one is logged and opens nothing.
     pub fn load_all(folder: &Path) -> anyhow::Result<Vec<Self>> {
-        let load = |path: &PathBuf| {
-            let record: Self = files::read_json(path)?;
-            ensure!(record.schema_version == RECORD_VERSION, "{} has another version", path.display());
-            Ok(record)
-        };
         let mut records: Vec<Self> = json_files(folder)?
             .iter()
-            .filter_map(|path| load(path).inspect_err(|error| tracing::error!("{error:#}")).ok())
+            .filter_map(|path| {
+                files::read_json(path, RECORD_VERSION).inspect_err(|error| tracing::error!("{error:#}")).ok()
+            })
             .collect();
         records.sort_by(|one, other| other.recorded_at.cmp(&one.recorded_at));
         Ok(records)

@@ -91,9 +91,8 @@ fn id_of(hash: &Digest) -> &str {
 
 impl Tokens {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let mut loaded: Self = if files::is_absent(path) { Self::default() } else { files::read_json(path)? };
-        let version = loaded.schema_version;
-        ensure!(version == TOKENS_VERSION, "{} has version {version}, not {TOKENS_VERSION}", path.display());
+        let mut loaded: Self =
+            if files::is_absent(path) { Self::default() } else { files::read_json(path, TOKENS_VERSION)? };
         loaded.tokens.sort_by(|one, other| one.hash.cmp(&other.hash));
         Ok(loaded)
     }

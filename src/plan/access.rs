@@ -1,8 +1,11 @@
 //! What the two Landlock layers grant: sandbox-init's, and the payload's inside it.
 
+use std::collections::BTreeSet;
+
 use super::Inputs;
 use super::mounts::{Layout, PROBE_FOLDER, SHARED_MEMORY, Source, TMP};
 use crate::policy::{Root, WORKSPACE};
+use crate::wire::is_within;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum Access {
@@ -52,5 +55,11 @@ impl Grants {
         let closed =
             inputs.resolved.program_folders.iter().cloned().chain(inputs.probe.then(|| PROBE_FOLDER.to_owned()));
         Self { sandbox, payload, closed: closed.collect() }
+    }
+
+    /// The folders that lead to a closed one. The root is `""`.
+    pub fn on_the_way(&self) -> BTreeSet<&str> {
+        let above = self.closed.iter().flat_map(|folder| folder.match_indices('/').map(|(end, _)| &folder[..end]));
+        above.chain([""]).filter(|folder| !self.closed.iter().any(|closed| is_within(folder, closed))).collect()
     }
 }

@@ -5,9 +5,11 @@ use crate::policy::{Root, SANDBOX_ID};
 
 /// The script that `NODE_OPTIONS` names under proxy-only.
 pub const NODE_PROXY: &str = "node-proxy.cjs";
+/// The one file that a runtime may take from the host instead.
+pub const GIT_CONFIG: &str = "gitconfig";
 
 /// Each file's name and content. `nobody` owns whatever belongs to a host user, as the sandbox sees it.
-pub fn files() -> [(&'static str, String); 5] {
+pub fn files() -> [(&'static str, String); 6] {
     let (id, home) = (SANDBOX_ID, Root::Tmp.path());
     let users = format!(
         "root:x:0:0:root:/nonexistent:/bin/false\n\
@@ -17,6 +19,8 @@ pub fn files() -> [(&'static str, String); 5] {
     [
         ("passwd", users),
         (NODE_PROXY, include_str!("node_proxy.cjs").to_owned()),
+        // Inputs belong to another user, and git would refuse a repository among them.
+        (GIT_CONFIG, "[safe]\n\tdirectory = *\n".to_owned()),
         ("group", format!("root:x:0:\nsandbox:x:{id}:\nnogroup:x:65534:\n")),
         ("hosts", format!("127.0.0.1 localhost\n127.0.0.1 {HOSTNAME}\n::1 localhost ip6-localhost\n")),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\nprotocols: files\nservices: files\n".to_owned()),

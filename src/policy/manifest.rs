@@ -29,7 +29,8 @@ pub struct Manifest {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Document {
-    schema_version: u32,
+    #[serde(rename = "schemaVersion")]
+    _version: u32,
     operations: BTreeMap<String, OperationEntry>,
     runtimes: BTreeMap<String, Runtime>,
     profiles: BTreeMap<String, Profile>,
@@ -164,9 +165,9 @@ pub fn split_probe(name: &str) -> (&str, bool) {
 
 impl Manifest {
     pub fn parse(document: &[u8]) -> Result<Self, Mistake> {
-        let (Document { schema_version, operations, runtimes, profiles }, written) = read_json(document)?;
+        let (Document { operations, runtimes, profiles, .. }, written) = read_json(document, MANIFEST_VERSION)?;
         let manifest = Self { operations, runtimes, profiles, hash: Digest::of_json(&written), written };
-        validation::validate(schema_version, &manifest).map_err(|mistake| mistake.located_in_json(document))?;
+        validation::validate(&manifest).map_err(|mistake| mistake.located_in_json(document))?;
         Ok(manifest)
     }
 

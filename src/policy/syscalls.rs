@@ -101,7 +101,8 @@ impl Arch {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct SyscallList {
-    schema_version: u32,
+    #[serde(rename = "schemaVersion")]
+    _version: u32,
     pub allow: Vec<Entry>,
 }
 
@@ -180,13 +181,12 @@ impl SyscallLists {
 
 impl SyscallList {
     pub fn parse(document: &[u8]) -> Result<Self, Mistake> {
-        let (list, _): (Self, _) = read_json(document)?;
+        let (list, _): (Self, _) = read_json(document, LIST_VERSION)?;
         list.validate().map_err(|mistake| mistake.located_in_json(document))?;
         Ok(list)
     }
 
     fn validate(&self) -> Result<(), Mistake> {
-        require(self.schema_version == LIST_VERSION, "schemaVersion", "must be 1")?;
         self.allow.iter().enumerate().try_for_each(|(index, entry)| entry.validate(&format!("allow[{index}]")))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::manifest::{Handler, MANIFEST_VERSION, Manifest, OperationEntry, Profile, Runtime};
+use super::manifest::{Handler, Manifest, OperationEntry, Profile, Runtime};
 use super::mistake::{Mistake, require};
 use super::{Root, egress, forbidden};
 use crate::wire::{DEFAULT_PROFILE, Network, SandboxPath, check_id};
@@ -10,8 +10,7 @@ use crate::wire::{DEFAULT_PROFILE, Network, SandboxPath, check_id};
 /// The supervisor makes these itself, so a runtime cannot put anything at or under them.
 const RESERVED_TARGETS: [&str; 7] = ["/dev", "/etc", "/proc", "/selftest", "/sys", "/tmp", "/workspace"];
 
-pub fn validate(version: u32, manifest: &Manifest) -> Result<(), Mistake> {
-    require(version == MANIFEST_VERSION, "schemaVersion", "must be 1")?;
+pub fn validate(manifest: &Manifest) -> Result<(), Mistake> {
     for (name, entry) in &manifest.operations {
         validate_operation(name, entry)?;
     }

@@ -1,6 +1,7 @@
 //! All that is the same for each sandbox of one kind, worked out once.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -8,16 +9,42 @@ use parking_lot::Mutex;
 
 use crate::host::Host;
 use crate::host::assets::Sealed;
+use crate::host::stamp::Stamp;
+use crate::plan::mounts::Source;
 use crate::plan::seccomp::{self, Arch};
 use crate::plan::{Inputs, Plan, Tools};
 use crate::policy::admission::Kind;
 use crate::policy::manifest::{OperationEntry, Profile, SeccompProfile};
+use crate::wire::is_within;
+
+/// A runtime may mount hundreds of its folders, and none ever changes.
+const IMMUTABLE: &str = "/nix/store";
 
 pub struct Blueprint {
     pub kind: Kind,
     pub profile: Profile,
     pub plan: Plan,
     pub filter: Arc<Sealed>,
+    /// Mounts and Landlock rules hold inodes, so a sandbox is stale once one of these paths of the host has changed.
+    bound_paths: Vec<PathBuf>,
+}
+
+impl Blueprint {
+    pub fn stamps(&self) -> Vec<Option<Stamp>> {
+        self.bound_paths.iter().map(|path| path.metadata().ok().as_ref().map(Stamp::of)).collect()
+    }
+}
+
+/// Each mount's source, and the folders in it whose entries get a rule each.
+fn bound_paths(plan: &Plan) -> Vec<PathBuf> {
+    let on_the_way = plan.grants.on_the_way();
+    let mut paths = BTreeSet::new();
+    for mount in &plan.layout.mounts {
+        let Source::Host(source) = &mount.source else { continue };
+        let inside = on_the_way.iter().filter(|folder| is_within(folder, &mount.target));
+        paths.extend(inside.map(|folder| format!("{source}{}", &folder[mount.target.len()..])).chain([source.clone()]));
+    }
+    paths.into_iter().filter(|path| !is_within(path, IMMUTABLE)).map(PathBuf::from).collect()
 }
 
 /// Builds sandboxes, warm and cold alike.
@@ -74,7 +101,7 @@ impl Builder {
             probe: kind.probe,
             binds_state,
         });
-        Ok(Blueprint { kind, profile, plan, filter })
+        Ok(Blueprint { bound_paths: bound_paths(&plan), kind, profile, plan, filter })
     }
 
     fn filter(&self, profile: SeccompProfile, memfd: bool) -> anyhow::Result<Arc<Sealed>> {

@@ -8,7 +8,7 @@ use crate::evidence::Outcome;
 use crate::policy::Root;
 use crate::policy::admission::Verdict;
 use crate::store::{Batch, Collect, Staged, Store};
-use crate::wire::{LOGS_FOLDER, Operation, Reason, Skipped};
+use crate::wire::{LOGS_FOLDER, Operation, Reason, SkipReason, Skipped};
 
 pub struct Collected<'a> {
     /// Kept after any status.
@@ -56,8 +56,8 @@ impl<'a> Collected<'a> {
                     .skipped
                     .splice(..0, collected.outputs.collect(resources.workspace.root(Root::Output)?, what)?);
                 match (&dispatch.operation, collected.skipped.first()) {
-                    (Operation::ArtifactWrite(_), Some(Skipped { reason, .. })) => {
-                        Err(Verdict::new(Reason::HandlerFailed, format!("the file was not stored: {reason}")).into())
+                    (Operation::ArtifactWrite(_), Some(Skipped { message, .. })) => {
+                        Err(Verdict::new(Reason::HandlerFailed, format!("the file was not stored: {message}")).into())
                     }
                     _ => Ok(()),
                 }
@@ -75,8 +75,11 @@ impl<'a> Collected<'a> {
         for (path, stream) in paths.into_iter().flatten().zip(self.streams) {
             let Some((path, stream)) = path.clone().zip(stream) else { continue };
             if self.outputs.withdraw(&path) {
-                self.skipped
-                    .push(Skipped { path: path.to_string(), reason: "a redirected stream has that path".into() });
+                self.skipped.push(Skipped::new(
+                    path.as_str(),
+                    SkipReason::Conflict,
+                    "a redirected stream has that path",
+                ));
             }
             streams.add(path, stream, false);
         }
@@ -92,8 +95,11 @@ impl<'a> Collected<'a> {
             Ok(logs) => outcome.artifacts.extend(logs),
             Err(error) => {
                 tracing::warn!(%error, "an operation's logs were not stored");
-                self.skipped
-                    .push(Skipped { path: format!("{LOGS_FOLDER}/{}", dispatch.id), reason: error.to_string() });
+                self.skipped.push(Skipped::new(
+                    format!("{LOGS_FOLDER}/{}", dispatch.id),
+                    SkipReason::StoreFull,
+                    error.to_string(),
+                ));
             }
         }
         outcome.artifacts.sort_by(|one, other| one.path.cmp(&other.path));

@@ -62,7 +62,7 @@ impl Rules {
     /// All of the payload's ruleset that is known before its request.
     pub fn for_payload(kernel_abi: u32, view: &View, grants: &Grants) -> anyhow::Result<Self> {
         let mut rules = Self::granting(kernel_abi, view, &grants.payload)?;
-        rules.grant_reading_around(view, &grants.closed)?;
+        rules.grant_reading_around(view, grants)?;
         Ok(rules)
     }
 
@@ -76,11 +76,9 @@ impl Rules {
     }
 
     /// Landlock has no exceptions, so reading is granted on each neighbour of the way to a closed folder.
-    fn grant_reading_around(&mut self, view: &View, closed: &[String]) -> anyhow::Result<()> {
-        let closed: BTreeSet<&str> = closed.iter().map(String::as_str).collect();
-        let above = closed.iter().flat_map(|folder| folder.match_indices('/').map(|(end, _)| &folder[..end]));
-        let on_the_way: BTreeSet<&str> = above.chain([""]).collect();
-        for folder in on_the_way.iter().filter(|folder| !closed.iter().any(|closed| is_within(folder, closed))) {
+    fn grant_reading_around(&mut self, view: &View, grants: &Grants) -> anyhow::Result<()> {
+        let (closed, on_the_way) = (BTreeSet::from_iter(grants.closed.iter().map(String::as_str)), grants.on_the_way());
+        for folder in &on_the_way {
             let parent = view.find(&format!("{folder}/"), OFlag::O_DIRECTORY)?;
             for entry in Dir::from_fd(parent.try_clone()?)?.iter() {
                 let entry = entry?;

@@ -23,6 +23,7 @@ use super::resources::{Resources, TornDown};
 use super::usage::Baseline;
 use crate::controls::{self, Layer, Step, checkpoint};
 use crate::host::cgroup::{Cgroup, CgroupLimits};
+use crate::host::stamp::Stamp;
 use crate::plan::bwrap::{Word, descriptor};
 use crate::policy::Root;
 use crate::policy::admission::Kind;
@@ -50,6 +51,8 @@ pub(super) struct Waiting {
     pub rules: Option<Rules>,
     pub confined: bool,
     pub baseline: Baseline,
+    /// The runtime as it was just before the build.
+    stamps: Vec<Option<Stamp>>,
 }
 
 /// Our ends, none of which blocks.
@@ -72,6 +75,11 @@ impl Paused {
 
     pub fn is_alive(&self) -> bool {
         wait_for(self.liveness(), PollFlags::POLLIN, Duration::ZERO).is_ok_and(|has_spoken| !has_spoken)
+    }
+
+    /// Whether one that was built now would see the same runtime.
+    pub fn is_current(&self) -> bool {
+        self.waiting.stamps == self.waiting.blueprint.stamps()
     }
 
     /// Removes a sandbox that was never used, and says whether all of it went.
@@ -117,6 +125,7 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
 }
 
 fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Path>) -> anyhow::Result<Waiting> {
+    let stamps = blueprint.stamps();
     let (gate, their_gate) = Gate::pair()?;
     let (pipes, their_pipes) = make_pipes(resources.uid)?;
     let launch = describe(resources, &blueprint, state, their_pipes.into_iter().chain([their_gate]))?;
@@ -135,7 +144,7 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     let (host, plan) = (&resources.host, &blueprint.plan);
     let noexec = plan.layout.mounts.iter().filter(|mount| mount.noexec && !controls::without(Layer::Noexec));
     let noexec = noexec.map(|mount| CString::new(mount.target.as_str()));
-    if !controls::without(Layer::Mounts) {
+    if ![Layer::Mounts, Layer::Capabilities].into_iter().any(controls::without) {
         mounts::harden(view.namespace("mnt")?.as_fd(), &noexec.collect::<Result<Vec<_>, _>>()?)
             .context("cannot harden the mounts")?;
     }
@@ -157,7 +166,7 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     }
     let baseline = Baseline::read(resources)?;
     checkpoint(Step::Observe)?;
-    Ok(Waiting { blueprint, gate, pipes, view, observed, rules, confined, baseline })
+    Ok(Waiting { blueprint, gate, pipes, view, observed, rules, confined, baseline, stamps })
 }
 
 fn make_pipes(uid: Option<u32>) -> anyhow::Result<(Pipes, [OwnedFd; 3])> {

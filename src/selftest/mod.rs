@@ -126,7 +126,7 @@ impl Battery {
 
     /// Shows that the probe runs, and where. Its signed result names the build.
     async fn first_operation(&mut self) -> Result<Outcome> {
-        self.run.artifacts().write("decoy", vec![b'.'; 4096]).await?;
+        self.run.files().write("decoy", vec![b'.'; 4096]).await?;
         let first = self.run.client().dispatch(&self.probe(vec![], |_| {})).await.context("the probe does not run")?;
         ensure!(first.exit_code == Some(0), "the probe does not run: {first}");
         #[cfg(feature = "controls")]

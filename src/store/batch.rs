@@ -7,6 +7,7 @@ use rusqlite::Connection;
 use super::blobs::{BlobId, Pending, Staged};
 use super::index::{self, Holding, Queries, Write, integer};
 use super::{PATHS_MAX_BYTES, Store, StoreError, new_folders, now_ms};
+use crate::controls::{Step, checkpoint};
 use crate::wire::{Artifact, ArtifactPath, Digest, RunKey};
 
 struct Added {
@@ -73,7 +74,9 @@ impl<'a> Batch<'a> {
         }
         self.store.check_disk(0)?;
         self.store.blobs.persist(&self.files.values().map(|file| file.blob.id).collect::<Vec<_>>())?;
+        checkpoint(Step::Persist).map_err(std::io::Error::other)?;
         let replaced = self.store.index.write(Write::Addition, |index| self.record(index))?;
+        let _ = checkpoint(Step::Index);
         let stored = self.files.into_iter().map(|(path, Added { mut blob, bytes, hash, executable })| {
             blob.indexed = true;
             Artifact { path, bytes, hash, executable }

@@ -9,7 +9,7 @@ use super::index::{self, Holding};
 use super::{Batch, StoreError, new_folders};
 use crate::controls::{Layer, without};
 use crate::host::tree::{self, Entry, Kind, Modes, Visitor};
-use crate::wire::{ArtifactPath, Skipped};
+use crate::wire::{ArtifactPath, SkipReason, Skipped};
 
 const DEPTH_MAX: usize = 128;
 const SKIPPED_MAX: usize = 100;
@@ -38,7 +38,9 @@ impl Batch<'_> {
         let mut collector = Collector { batch: self, what, wanted, bytes_left, skipped };
         tree::walk(dir, Modes::Override, &mut collector)?;
         for (path, _) in collector.wanted.iter().flatten().filter(|(_, seen)| !**seen) {
-            collector.skipped.note(path.as_bytes(), "the program made no such file or folder");
+            collector
+                .skipped
+                .note(path.as_bytes(), (SkipReason::Missing, "the program made no such file or folder".into()));
         }
         Ok(collector.skipped.finish())
     }
@@ -73,7 +75,8 @@ impl Collector<'_, '_> {
         let len = stat.st_size.cast_unsigned();
         let Some(bytes_left) = self.bytes_left.checked_sub(len) else {
             let most = self.what.max_bytes;
-            self.skipped.note(entry.path, &format!("its {len} bytes would take the files past {most} bytes in all"));
+            let why = format!("its {len} bytes would take the files past {most} bytes in all");
+            self.skipped.note(entry.path, (SkipReason::TooLarge, why));
             return Ok(());
         };
         let mut add = || {
@@ -86,7 +89,7 @@ impl Collector<'_, '_> {
         match add() {
             Ok(()) => self.bytes_left = bytes_left,
             Err(StoreError::Full(reason)) if self.what.prefix.is_some() => {
-                self.skipped.note(path.as_str().as_bytes(), &reason)
+                self.skipped.note(path.as_str().as_bytes(), (SkipReason::StoreFull, reason))
             }
             Err(error) => return Err(error),
         }
@@ -108,9 +111,9 @@ impl Visitor for Collector<'_, '_> {
             return Ok(false);
         }
         match artifact_path(entry, self.what.prefix) {
-            Err(reason) => self.skipped.note(entry.path, &reason),
+            Err(why) => self.skipped.note(entry.path, why),
             Ok(path) if self.what.prefix.is_none() && path.is_reserved() => {
-                self.skipped.note(entry.path, "the name is reserved for logs");
+                self.skipped.note(entry.path, (SkipReason::BadPath, "the name is reserved for logs".into()));
             }
             Ok(_) if entry.kind == Kind::Folder => return Ok(true),
             Ok(path) => self.copy(entry, path)?,
@@ -123,17 +126,23 @@ impl Visitor for Collector<'_, '_> {
     }
 }
 
+/// Why an entry is left out, as a code and in words.
+pub(super) type Why = (SkipReason, String);
+
 /// The path under which a file or folder can be shown to a caller, or why it cannot.
-pub(super) fn artifact_path(entry: &Entry, prefix: Option<&str>) -> Result<ArtifactPath, String> {
+pub(super) fn artifact_path(entry: &Entry, prefix: Option<&str>) -> Result<ArtifactPath, Why> {
+    let bad_path = |why| (SkipReason::BadPath, why);
     match entry.kind {
-        Kind::Symlink => return Err("it is a symlink".into()),
-        Kind::Special => return Err("it is not a regular file".into()),
-        Kind::Folder if entry.depth >= DEPTH_MAX => return Err(format!("it is more than {DEPTH_MAX} folders deep")),
+        Kind::Symlink => return Err((SkipReason::Symlink, "it is a symlink".into())),
+        Kind::Special => return Err((SkipReason::NotRegular, "it is not a regular file".into())),
+        Kind::Folder if entry.depth >= DEPTH_MAX => {
+            return Err(bad_path(format!("it is more than {DEPTH_MAX} folders deep")));
+        }
         Kind::File | Kind::Folder => {}
     }
-    let path = str::from_utf8(entry.path).map_err(|_| "its path must be valid UTF-8")?;
+    let path = str::from_utf8(entry.path).map_err(|_| bad_path("its path must be valid UTF-8".into()))?;
     let path = prefix.map_or_else(|| path.to_owned(), |prefix| format!("{prefix}/{path}"));
-    path.try_into().map_err(|rule| format!("its path {rule}"))
+    path.try_into().map_err(|rule| bad_path(format!("its path {rule}")))
 }
 
 /// The first entries that were left out, and a count of the rest.
@@ -144,19 +153,19 @@ pub(super) struct SkippedList {
 }
 
 impl SkippedList {
-    pub fn note(&mut self, path: &[u8], reason: &str) {
+    pub fn note(&mut self, path: &[u8], (reason, message): Why) {
         if self.first.len() == SKIPPED_MAX {
             self.more += 1;
             return;
         }
         let shown = String::from_utf8_lossy(&path[..path.len().min(SKIPPED_PATH_MAX_BYTES)]);
-        self.first.push(Skipped { path: shown.replace(char::is_control, "\u{fffd}"), reason: reason.to_owned() });
+        self.first.push(Skipped::new(shown.replace(char::is_control, "\u{fffd}"), reason, message));
     }
 
     pub fn finish(mut self) -> Vec<Skipped> {
         self.first.sort_by(|one, other| one.path.cmp(&other.path));
         if self.more > 0 {
-            self.first.push(Skipped { path: "…".into(), reason: format!("and {} more", self.more) });
+            self.first.push(Skipped::new("", SkipReason::More, format!("and {} more", self.more)));
         }
         self.first
     }

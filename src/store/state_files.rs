@@ -13,10 +13,10 @@ use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{fsync, linkat};
 
-use super::collect::{SkippedList, artifact_path};
+use super::collect::{SkippedList, Why, artifact_path};
 use super::{PATHS_MAX_BYTES, Staged, StateLease, Store, StoreError, new_folders, split_name};
 use crate::host::tree::{self, Entry, Kind, Modes, Visitor};
-use crate::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey, Skipped};
+use crate::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey, SkipReason, Skipped};
 
 impl Store {
     /// The regular files of a state, sorted, and the entries that cannot be listed as such.
@@ -200,16 +200,17 @@ struct Lister {
 impl Lister {
     const FILES_MAX: usize = 250_000;
 
-    fn describe(&mut self, entry: &Entry, path: ArtifactPath) -> Result<Artifact, String> {
+    fn describe(&mut self, entry: &Entry, path: ArtifactPath) -> Result<Artifact, Why> {
         self.path_bytes += entry.path.len();
         if self.path_bytes > PATHS_MAX_BYTES || self.files.len() >= Self::FILES_MAX {
-            return Err("the list is full".into());
+            return Err((SkipReason::TooLarge, "the list is full".into()));
         }
         let (file, stat) = tree::open_file(entry.parent, entry.name, Modes::Keep).map_err(unreadable)?;
         if let Some(known) = self.linked.get(&stat.st_ino) {
             return Ok(describe(path, &stat, known.clone()));
         }
-        self.holes_left = self.holes_left.checked_sub(holes(&stat)).ok_or("it is sparse, and too long to hash")?;
+        let too_sparse = || (SkipReason::TooLarge, "it is sparse, and too long to hash".into());
+        self.holes_left = self.holes_left.checked_sub(holes(&stat)).ok_or_else(too_sparse)?;
         let hash = hash(&file, &stat).map_err(unreadable)?;
         if stat.st_nlink > 1 {
             self.linked.insert(stat.st_ino, hash.clone());
@@ -218,8 +219,8 @@ impl Lister {
     }
 }
 
-fn unreadable(error: io::Error) -> String {
-    format!("it cannot be read: {}", error.kind())
+fn unreadable(error: io::Error) -> Why {
+    (SkipReason::Unreadable, format!("it cannot be read: {}", error.kind()))
 }
 
 impl Visitor for Lister {
@@ -232,14 +233,14 @@ impl Visitor for Lister {
         };
         match file {
             Ok(file) => self.files.push(file),
-            Err(reason) => self.skipped.note(entry.path, &reason),
+            Err(why) => self.skipped.note(entry.path, why),
         }
         Ok(false)
     }
 
     fn leave(&mut self, folder: &Entry, entered: io::Result<()>) -> io::Result<()> {
         if let Err(error) = entered {
-            self.skipped.note(folder.path, &unreadable(error));
+            self.skipped.note(folder.path, unreadable(error));
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 pub mod kernel;
 pub mod loop_device;
+pub mod memory;
 pub mod mounts;
 pub mod process;
 pub mod quota;

@@ -28,6 +28,7 @@ pub enum KeyError {
     #[error("holds a private key; give the public one, evidence.pub")]
     Private,
     #[error("the key that begins on line {line} is not a whole Ed25519 public key")]
+    #[non_exhaustive]
     Malformed { line: usize },
 }
 

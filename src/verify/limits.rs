@@ -12,6 +12,7 @@ use crate::wire::{
     DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Digest, Dispatch, Limits, OperationResult, Unenforced, json,
 };
 
+const MANIFEST_VERSION: u32 = 1;
 const MIB: u64 = 1 << 20;
 const BYTE_STEP: u64 = 64 << 10;
 const NUMBER_MAX: u64 = 1 << 53;
@@ -81,7 +82,8 @@ impl Default for Ceilings {
 
 impl Profiles {
     pub fn read(manifest: &Value) -> Result<Self, ManifestError> {
-        let document: Document = json::typed(manifest.clone(), "").map_err(|error| ManifestError(error.message))?;
+        let document = json::check_version(manifest, MANIFEST_VERSION).and_then(|()| json::typed(manifest.clone(), ""));
+        let document: Document = document.map_err(|error| ManifestError(error.message))?;
         Ok(Self { hash: Digest::of_json(manifest), by_name: document.profiles })
     }
 

@@ -21,7 +21,7 @@ pub use content::{Received, ReceivedHashes};
 pub use keys::{KeyError, TrustedKeys};
 pub use limits::ManifestError;
 pub use rejection::{Rejection, Rule};
-pub use rules::Pin;
+pub use rules::{Pin, UnknownPin};
 
 use crate::wire::{Digest, OperationResult, Status, Submitted, UNSIGNED_FIELDS, json};
 

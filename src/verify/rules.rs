@@ -61,13 +61,18 @@ impl Pin {
 }
 
 impl FromStr for Pin {
-    type Err = String;
+    type Err = UnknownPin;
 
-    fn from_str(field: &str) -> Result<Self, String> {
-        let unknown = || format!("must be one of {}", Self::ALL.map(Self::field).join(", "));
-        Self::ALL.into_iter().find(|pin| pin.field() == field).ok_or_else(unknown)
+    fn from_str(field: &str) -> Result<Self, UnknownPin> {
+        Self::ALL.into_iter().find(|pin| pin.field() == field).ok_or(UnknownPin)
     }
 }
+
+/// A name that is no [`Pin`]'s field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("must be one of {}", Pin::ALL.map(Pin::field).join(", "))]
+#[non_exhaustive]
+pub struct UnknownPin;
 
 pub fn check_status(result: &OperationResult) -> Result<(), Rejection> {
     let fits = match &result.reason {

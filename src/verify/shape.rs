@@ -6,11 +6,7 @@ use super::{Rejection, Rule};
 use crate::wire::{OperationResult, SCHEMA_VERSION, json};
 
 pub fn read(raw: &Value) -> Result<OperationResult, Rejection> {
-    // Another version has other fields, and its number says more than the first of them would.
-    if let Some(version) = raw["schemaVersion"].as_u64() {
-        let detail = format_args!("is {version}, and this release reads {SCHEMA_VERSION}");
-        Rule::Shape.require(version == u64::from(SCHEMA_VERSION), "schemaVersion", detail)?;
-    }
+    json::check_version(raw, SCHEMA_VERSION).map_err(Rejection::malformed)?;
     let result: OperationResult = json::typed(raw.clone(), "").map_err(Rejection::malformed)?;
     // serde reads a missing field as `None`, but here `null` is a claim and must be written.
     match first_missing(&json!(result), raw) {

@@ -13,13 +13,14 @@ use super::{
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[non_exhaustive]
 pub enum Readiness {
     Go,
     NoGo,
 }
 
 impl Readiness {
-    pub fn from_ready(ready: bool) -> Self {
+    pub(crate) fn from_ready(ready: bool) -> Self {
         if ready { Self::Go } else { Self::NoGo }
     }
 
@@ -62,15 +63,15 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn passed(name: &str, detail: impl Into<String>) -> Self {
+    pub(crate) fn passed(name: &str, detail: impl Into<String>) -> Self {
         Self { name: name.to_owned(), ok: true, detail: detail.into(), fix: None }
     }
 
-    pub fn warning(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(crate) fn warning(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..Self::passed(name, detail) }
     }
 
-    pub fn failed(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(crate) fn failed(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { ok: false, ..Self::warning(name, detail, fix) }
     }
 }
@@ -137,7 +138,7 @@ pub struct CancelScope {
 
 impl CancelScope {
     /// Reads a cancel's body, which may be empty.
-    pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
+    pub(crate) fn parse(body: &[u8]) -> Result<Self, ApiError> {
         if body.trim_ascii().is_empty() {
             return Ok(Self::default());
         }
@@ -200,6 +201,7 @@ pub struct RunUsage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Stream {
     Stdout,
     Stderr,
@@ -207,7 +209,6 @@ pub enum Stream {
 
 /// A piece of output, provisional until the result verifies.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Chunk {
     pub stream: Stream,
@@ -222,12 +223,14 @@ pub struct Chunk {
 pub enum StreamLine {
     Chunk(Chunk),
     /// A gateway adds the result, if there is one and it verified.
+    #[non_exhaustive]
     Error {
         error: ApiError,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         #[schemars(with = "Option<OperationResult>")]
         result: Option<Value>,
     },
+    #[non_exhaustive]
     Result {
         #[schemars(with = "OperationResult")]
         result: Value,

@@ -41,7 +41,7 @@ pub fn canonical_json(value: &impl Serialize) -> Vec<u8> {
 
 /// Hashes bytes as they arrive.
 #[derive(Clone, Debug, Default)]
-pub struct Hasher(Sha256);
+pub(crate) struct Hasher(Sha256);
 
 impl Hasher {
     pub fn update(&mut self, bytes: &[u8]) {

@@ -22,6 +22,8 @@ const ARGUMENT_MAX_BYTES: usize = (128 << 10) - 1;
 const ARGV_MAX_BYTES: usize = 1 << 20;
 const NAME_MAX_BYTES: usize = 128;
 const BROWSER_STEPS_MAX: usize = 256;
+/// The folders of `/workspace`, which is itself read-only.
+const ROOTS: [&str; 5] = ["input", "output", "tmp", "logs", "state"];
 /// bubblewrap and the shell are two of an operation's tasks.
 pub(crate) const PIDS_MIN: u64 = 3;
 pub(crate) const MEMORY_MIN_BYTES: u64 = 4 << 20;
@@ -57,6 +59,7 @@ pub enum Operation {
     /// Well formed, and denied as `unknown_op`.
     #[serde(untagged)]
     #[schemars(skip)]
+    #[non_exhaustive]
     Unknown {
         op: String,
         args: Map<String, Value>,
@@ -171,7 +174,10 @@ impl Dispatch {
             "artifact_read" => Operation::ArtifactRead(json::typed(args(fields.args), "args")?),
             "artifact_write" => Operation::ArtifactWrite(json::typed(args(fields.args), "args")?),
             "exec_argv" => Operation::ExecArgv(json::typed(args(fields.args), "args")?),
-            "browser_action" => Operation::BrowserAction(json::typed(args(fields.args), "args")?),
+            "browser_action" => {
+                check_step_forms(&fields.args)?;
+                Operation::BrowserAction(json::typed(args(fields.args), "args")?)
+            }
             _ => Operation::Unknown { op: fields.op, args: fields.args },
         };
         let dispatch = Self {
@@ -274,8 +280,11 @@ fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
     check_egress(args.egress.as_deref().unwrap_or_default())?;
     check_encoded("args.stdin", args.stdin.as_deref().unwrap_or(""), args.stdin_encoding)?;
     require(args.stdin.is_none() || args.stdin_from.is_none(), "args.stdinFrom", "cannot be given with stdin")?;
-    let in_workspace = args.cwd.as_ref().is_none_or(|cwd| cwd.is_within("/workspace"));
-    require(in_workspace, "args.cwd", "must be a folder under /workspace")?;
+    let is_in_a_root = |cwd: &SandboxPath| ROOTS.iter().any(|root| cwd.is_within(&format!("/workspace/{root}")));
+    let can_exist = args.cwd.as_ref().is_none_or(|cwd| cwd.as_str() == "/workspace" || is_in_a_root(cwd));
+    require(can_exist, "args.cwd", "must be /workspace, or lie in its input, output, tmp, logs or state")?;
+    let is_in_state = args.cwd.as_ref().is_some_and(|cwd| cwd.is_within("/workspace/state"));
+    require(!is_in_state || args.state == Some(true), "args.cwd", "lies in the run's state, so ask for `state` too")?;
     for (field, path) in [("args.stdoutTo", &args.stdout_to), ("args.stderrTo", &args.stderr_to)] {
         path.iter().try_for_each(|path| check_writable(field, path))?;
     }
@@ -295,6 +304,17 @@ fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
         }
     }
     Ok(())
+}
+
+/// serde would also take an array for a step, and a number for its action.
+fn check_step_forms(args: &Map<String, Value>) -> Result<(), ApiError> {
+    let mut steps = args.get("steps").and_then(Value::as_array).into_iter().flatten();
+    match steps.position(|step| !step["action"].is_string()) {
+        Some(index) => {
+            Err(ApiError::invalid(format!("args.steps[{index}]"), "must be an object that names its `action`"))
+        }
+        None => Ok(()),
+    }
 }
 
 fn check_steps(steps: &[BrowserStep]) -> Result<(), ApiError> {

@@ -79,7 +79,7 @@ impl ApiError {
     }
 
     /// An `invalid_request` that names the field and the rule.
-    pub fn invalid(field: impl Into<String>, rule: impl std::fmt::Display) -> Self {
+    pub(crate) fn invalid(field: impl Into<String>, rule: impl std::fmt::Display) -> Self {
         let field = field.into();
         Self { code: ErrorCode::InvalidRequest, message: format!("{field}: {rule}"), field: Some(field) }
     }

@@ -47,6 +47,16 @@ pub(crate) fn typed<T: DeserializeOwned>(value: Value, at: &str) -> Result<T, Ap
     })
 }
 
+/// Refuses a document of another version. Check it first: its number says more than an unknown field would.
+pub(crate) fn check_version(document: &Value, known: u32) -> Result<(), ApiError> {
+    match document["schemaVersion"].as_u64() {
+        Some(version) if version != u64::from(known) => {
+            Err(ApiError::invalid("schemaVersion", format!("is {version}, and this release reads {known}")))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn with_key(path: String, key: &str) -> String {
     let suffix = format!(".{key}");
     if path.ends_with(&suffix) { path } else { path + &suffix }

@@ -21,10 +21,11 @@ pub use digest::*;
 pub use dispatch::*;
 pub use error::*;
 pub use id::*;
-pub use openapi::*;
+#[cfg(feature = "appliance")]
+pub(crate) use openapi::*;
 pub use path::*;
 pub use result::*;
-pub use schema::*;
+pub(crate) use schema::*;
 pub use status::*;
 
 /// Where the supervisor listens unless it is told otherwise.
@@ -91,6 +92,7 @@ macro_rules! open_set {
         pub enum $name {
             $($variant,)+
             /// A name that this release does not know.
+            #[non_exhaustive]
             Other(String),
         }
 

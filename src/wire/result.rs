@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    ArtifactPath, CorrelationId, Digest, Encoding, LimitHit, Network, OpId, OrgId, Reason, RunId, Status, Unenforced,
+    ArtifactPath, CorrelationId, Digest, Encoding, LimitHit, Network, OpId, OrgId, Reason, RunId, SkipReason, Status,
+    Unenforced,
 };
 
 pub const SCHEMA_VERSION: u32 = 1;
@@ -16,9 +17,10 @@ pub const PRODUCTION_BACKEND: &str = "linux-bwrap-supervisor";
 pub const DEVELOPMENT_BACKEND: &str = "linux-bwrap-development";
 pub const SIGNATURE_ALGORITHM: &str = "ed25519";
 /// The fields whose object `detailsHash` is taken over.
-pub const DETAIL_FIELDS: [&str; 4] = ["message", "payload", "artifacts", "egress"];
+pub(crate) const DETAIL_FIELDS: [&str; 4] = ["message", "payload", "artifacts", "egress"];
 /// The host's key signs the RFC 8785 form of a result without these.
-pub const UNSIGNED_FIELDS: [&str; 7] = ["stdout", "stderr", "message", "payload", "artifacts", "egress", "signature"];
+pub(crate) const UNSIGNED_FIELDS: [&str; 7] =
+    ["stdout", "stderr", "message", "payload", "artifacts", "egress", "signature"];
 
 /// What happened to one dispatch, with the evidence.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -243,8 +245,16 @@ pub struct Artifact {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Skipped {
+    /// Empty in the last entry of a list that is cut short, whose reason is `more`.
     pub path: String,
-    pub reason: String,
+    pub reason: SkipReason,
+    pub message: String,
+}
+
+impl Skipped {
+    pub(crate) fn new(path: impl Into<String>, reason: SkipReason, message: impl Into<String>) -> Self {
+        Self { path: path.into(), reason, message: message.into() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

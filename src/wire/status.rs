@@ -101,3 +101,18 @@ open_set!(
         BwrapVersion = "bwrapVersion",
     }
 );
+
+open_set!(
+    /// Why a file was not collected or listed.
+    SkipReason {
+        Symlink = "symlink",
+        NotRegular = "not_regular",
+        BadPath = "bad_path",
+        TooLarge = "too_large",
+        StoreFull = "store_full",
+        Missing = "missing",
+        Conflict = "conflict",
+        Unreadable = "unreadable",
+        More = "more",
+    }
+);

@@ -146,6 +146,11 @@ class Api:
     def health(self) -> Json:
         return dict(self.get("/v1/sandbox/health").expect(200, 503).json)
 
+    def metrics(self) -> dict[str, float]:
+        lines = self.get("/metrics").expect(200).body.decode().splitlines()
+        samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in samples}
+
     def artifact(
         self, method: str, run: str, path: str, body: Any = None, org: str = ORG
     ) -> Response:

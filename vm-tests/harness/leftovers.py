@@ -9,6 +9,7 @@ from . import kernel
 # All that a parked sandbox runs: bubblewrap outside, and one of the two Zig programs inside.
 _PARKED_PROCESSES = 2
 _PARKED_PROJECTS = 3
+_STATE_PROJECTS = range(0x6000_0000, 0x8000_0000)
 
 
 def _first_project(uid: int) -> int:
@@ -80,6 +81,11 @@ class Footprint:
         runs = self.visible_root / "runs"
         ids = range(_first_project(self.uids.start), _first_project(self.uids[-1]))
         return kernel.quota_projects(runs, ids) if self.cgroup and runs.exists() else []
+
+    def state_projects(self) -> list[int]:
+        """Those of every daemon on this disk."""
+        runs = self.visible_root / "runs"
+        return kernel.quota_projects(runs, _STATE_PROJECTS) if self.cgroup else []
 
     def links(self) -> list[str]:
         return sorted(name for name in kernel.links() - self.links_before if name.startswith("sbx"))

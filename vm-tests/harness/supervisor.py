@@ -180,7 +180,9 @@ class Supervisor(Api):
         With the pool off this looks once. With it on, it waits for the pool to settle.
         """
         found = self.footprint.leftovers()
-        if found and self.config.get("pool", {}).get("max") != 0:
+        if self.config.get("pool", {}).get("max") == 0:
+            found |= {"parked": parked} if (parked := self.footprint.parked()) else {}
+        elif found:
             with suppress(AssertionError):
                 wait_for(lambda: not self.footprint.leftovers(), "the pool to settle", 30)
                 return

@@ -210,7 +210,6 @@ class Controls(BatteryScenario):
         own = [f for f in own if f["id"] not in NO_CHECK_TO_REMOVE]
         self.assertTrue(own, report)
         self.assertEqual([f for f in own if f["verdict"] not in ("not_held", "unavailable")], [])
-        print(layers, [(f["id"], f["evidence"]) for f in own if not f["evidence"].startswith("got through")]) #DEBUG
 
 
 LAYERS = {

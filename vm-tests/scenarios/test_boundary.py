@@ -74,8 +74,7 @@ class Inside(Scenario):
         script = "".join(f"syscall({call}) == -1 and print $! + 0, ' ';" for call in calls)
         for _ in range(4):
             answers = self.run_ok(exec_argv(["perl", "-e", script]))["stdout"].split()
-            self.assertEqual(answers[:2], [str(errno.ENOSYS), str(errno.EPERM)])
-            self.assertEqual(len(answers), 3)
+            self.assertEqual([*map(int, answers)], [errno.ENOSYS, errno.EPERM, errno.ENOSYS])
 
     def test_the_allowlist_binds_children(self):
         result = self.run_ok(bash("true; /usr/bin/id >/dev/null; echo $?", allow=["id"]))

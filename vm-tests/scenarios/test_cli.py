@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from harness import (
     MIB,
+    ORG,
     Scenario,
     bash,
     cli,
@@ -83,7 +84,9 @@ class Run(Typed):
 class RunOnTheHost(Typed):
     def test_its_own_exit_codes(self):
         for args, code, says in (
-            (["--timeout", "100ms", "--", "sleep", "600"], 124, "timeout"),
+            (["--timeout", "100ms", "--", "sleep", "600"], 124, "raise --timeout"),
+            (["--timeout", "soon", "--", "true"], 125, "invalid value"),
+            (["--cwd", "state", "--", "true"], 125, "ask for `state`"),
             (["--pids", "1", "--", "true"], 125, "pidsMax: must be at least 3"),
             (["--input", "/no/such", "--", "true"], 125, "cannot read /no/such"),
             (["--", "/usr/sbin/nologin"], 126, "does not approve /usr/sbin/nologin"),
@@ -179,6 +182,28 @@ class RunOnTheHost(Typed):
         self.assertEqual(process.wait(), 137)
         self.assert_ended(self.typed("cancel", fresh("op")), 1, "unknown\n")
 
+    @needs("git")
+    def test_git_reads_a_repository_among_the_inputs(self):
+        repository = self.folder() / "repo"
+        command("git", "init", "-q", repository)
+        author = ["-c", "user.name=a", "-c", "user.email=a@a.invalid"]
+        command("git", *author, "commit", "-qm", "first", "--allow-empty", cwd=repository)
+        script = "git clone -q ../input/repo /tmp/copy; git -C /tmp/copy log --format=%s"
+        options = ["--profile", "build", "--allow-all", "--input", repository]
+        done = self.sandboxed(*options, "--", "bash", "-ec", script)
+        self.assert_ended(done, 0, "first\n", "empty folder(s)")
+
+    def test_a_private_daemon_reads_the_configuration_and_loses_no_output(self):
+        here = self.folder()
+        (here / "out/f").mkdir(parents=True)
+        (here / "own.toml").write_text(f'manifest = "{self.supervisor.manifest_file}"')
+        private = ["run", "--development", "--socket", here / "none", "--config", "own.toml"]
+        job = ["--profile", "small", "--output", "out", "--", "bash", "-c", "echo a>f; echo b>z"]
+        done = cli(*private, *job, cwd=here, env={"TMPDIR": str(here)})
+        self.assert_ended(done, 125, "", "all outputs are in")
+        self.assertEqual((here / "out/z").read_text(), "b\n")
+        self.assertEqual([file.read_text() for file in here.glob("sandbox-outputs-*/f")], ["a\n"])
+
     def test_a_private_daemon_leaves_nothing_and_keeps_a_named_run(self):
         temporary, lasting = self.folder(), self.folder() / "root"
         env = {"TMPDIR": str(temporary), "HUMANWORK_SANDBOX_ROOT": str(lasting)}
@@ -254,6 +279,14 @@ class Commands(Typed):
         self.assert_ended(artifact("rm", "in/sub/tool"), 1, says="not_found")
         self.assert_ended(artifact("rm", "--all"), 0)
         self.assert_ended(artifact("ls"), 0, "")
+
+    def test_a_folder_of_artifacts_as_a_shell_completes_it(self):
+        place = ["--org", ORG, "--run", run := fresh("run")]
+        for path in ("odd/a", "odd/b", "other"):
+            self.supervisor.upload(run, path, b"")
+        self.assert_ended(self.typed("artifact get", *place, "./odd/"), 1, "", "is a folder")
+        self.assert_ended(self.typed("artifact rm", *place, "no", "odd/"), 1, "", "remove no")
+        self.assertEqual([file["path"] for file in self.supervisor.artifacts(run)], ["other"])
 
     def test_a_long_transfer_shows_progress_on_a_terminal(self):
         leader, follower = pty.openpty()

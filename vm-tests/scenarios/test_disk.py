@@ -3,7 +3,17 @@
 import os
 import struct
 
-from harness import MIB, Scenario, bash, command, exec_argv, guest_only, host_only, wait_for
+from harness import (
+    MIB,
+    Scenario,
+    bash,
+    command,
+    exec_argv,
+    guest_only,
+    host_only,
+    run_path,
+    wait_for,
+)
 
 FILL = "dd if=/dev/zero bs=64k count=512 of="
 SLOW_DISK = {"limits": {"ioBytesPerSecond": 128 << 10}}
@@ -86,6 +96,20 @@ class Rate(Scenario):
         supervisor = self.start_supervisor(disk=folder / "disk", profiles={"slow": SLOW_DISK})
         [io] = self.assert_throttled(supervisor)
         self.assertEqual(os.makedev(io["major"], io["minor"]), os.stat(device).st_rdev)
+
+
+@guest_only
+class Image(Scenario):
+    def test_none_is_made_that_would_hide_stored_runs(self):
+        supervisor = self.start_supervisor(quotas=False, unit=["LimitCORE=0"])
+        supervisor.upload("run", "kept", b"kept")
+        supervisor.unit = []
+        (check,) = (check for check in supervisor.start().health()["checks"] if not check["ok"])
+        self.assertIn("would hide the runs", check["detail"])
+        self.assertEqual(supervisor.download("run", "kept"), b"kept")
+        supervisor.request("DELETE", run_path("run")).expect(200)
+        self.assert_ok(supervisor.start().run(exec_argv(["true"])))
+        self.assertTrue((supervisor.root / "runs.img").exists())
 
 
 @guest_only

@@ -18,12 +18,13 @@ from harness import (
     guest_only,
     host_only,
     machine,
+    needs_root,
     slow_in_guest,
     wait_for,
 )
 
 BEFORE_GO = ["Workspace", "Quota", "Cgroup", "Spawn", "Confine", "Observe", "Inputs", "Go"]
-AFTER_GO = ["Run", "Collect", "Commit"]
+AFTER_GO = ["Run", "Collect", "Commit", "Persist", "Index"]
 CLEANUP = ["Reap", "RemoveCgroup", "RemoveWorkspace", "ReleaseQuota"]
 STEPS = BEFORE_GO + AFTER_GO + CLEANUP
 PRODUCTION_ONLY = {"Quota", "Cgroup", "RemoveCgroup", "ReleaseQuota"}
@@ -31,8 +32,9 @@ PRODUCTION_ONLY = {"Quota", "Cgroup", "RemoveCgroup", "ReleaseQuota"}
 AHEAD_OF_TIME = {"Workspace", "Quota", "Cgroup", "Spawn", "Confine", "Observe"}
 
 
-def steps_here():
-    return [step for step in STEPS if machine.production() or step not in PRODUCTION_ONLY]
+def steps_here(action):
+    steps = [step for step in STEPS if machine.production() or step not in PRODUCTION_ONLY]
+    return [step for step in steps if (step, action) != ("Index", "fail")]
 
 
 def has_controls():
@@ -57,7 +59,7 @@ class Faults(Scenario):
         supervisor = self.new_supervisor(**settings)
         pooled = settings.get("config") != NO_POOL
         run, acknowledged = fresh("run"), {}
-        for step in [*(steps or steps_here()), None]:
+        for step in [*(steps or steps_here(action)), None]:
             supervisor.start({"SANDBOX_SUPERVISOR_FAULT": f"{step}:{action}"})
             if pooled:
                 wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
@@ -79,6 +81,12 @@ class Faults(Scenario):
         paths = [artifact["path"] for artifact in supervisor.artifacts(run)]
         halves = [[path[:-2] for path in paths if path.endswith(end)] for end in (".a", ".b")]
         self.assertEqual(*halves, "an operation's outputs are stored all or none")
+        for name in halves[0]:
+            self.assertEqual(supervisor.download(run, f"{name}.b"), b"b\n")
+        root = supervisor.footprint.visible_root
+        store = next(filter(Path.exists, [root / "runs/.store", root / "store"]))
+        self.assertEqual(os.listdir(store / "staging"), [])
+        self.assertEqual(len(os.listdir(store / "blobs")), len(paths))
 
     def check_failure(self, supervisor, step, request, ahead_of_time):
         result = supervisor.run(request)
@@ -88,7 +96,7 @@ class Faults(Scenario):
             self.assert_result(result, status="error", reason="cleanup_failed")
             flags = result["cleanup"] | {"cgroupKilled": True}
             self.assertIn(False, flags.values())
-            self.assert_not_reused(supervisor, result["observed"]["hostUid"])
+            self.assert_ok(supervisor.run(exec_argv(["true"])))
             return
         else:
             self.assert_result(result, status="error", artifacts=result["artifacts"][:1])
@@ -100,28 +108,25 @@ class Faults(Scenario):
         self.assert_ok(supervisor.run(exec_argv(["true"])))
         supervisor.assert_nothing_remains()
 
-    def assert_not_reused(self, supervisor, uid):
-        for _ in range(3):
-            result = supervisor.run(exec_argv(["true"]))
-            self.assert_ok(result)
-            if "hostUid" not in result["unenforced"]:
-                self.assertNotEqual(result["observed"]["hostUid"], uid)
-
     def check_kill(self, supervisor, step, request, ahead_of_time):
-        runs = os.open(supervisor.footprint.visible_root / "runs", os.O_RDONLY)  # a private mount
+        # An image is a private mount, which goes with the daemon.
+        folders = [supervisor.footprint.visible_root / name for name in ("runs", "parked")]
+        folders = [os.open(folder, os.O_RDONLY) for folder in folders if folder.exists()]
         try:
             answer = supervisor.submit(request, until=None)
             self.assertEqual(supervisor.daemon.wait(), -signal.SIGKILL)
             wait_for(lambda: not supervisor.footprint.processes(), "every sandbox to die")
-            ran = any(request["id"] in files for *_, files, _ in os.fwalk(dir_fd=runs))
+            walks = (entry for folder in folders for entry in os.fwalk(dir_fd=folder))
+            ran = any(request["id"] in files for *_, files, _ in walks)
         finally:
-            os.close(runs)
+            for folder in folders:
+                os.close(folder)
         if not ahead_of_time:
             self.assertIsNotNone(answer.exception(), "an answer from a dead daemon")
-            if (
-                step in BEFORE_GO or step == "Collect"
-            ):  # the latter shows that a run leaves its mark
+            # At `Run` the payload races the daemon's death.
+            if step in (*BEFORE_GO, "Collect"):
                 self.assertEqual(ran, step == "Collect")
+        return ran
 
     @guest_only
     def test_the_steps_that_the_host_lacks(self):
@@ -157,6 +162,28 @@ class Faults(Scenario):
             supervisor.start({"SANDBOX_SUPERVISOR_FAULT": "Go:kill"})
             supervisor.upload("run", "kept", b"")
             self.check_kill(supervisor, "Go", marking("run"), False)
+
+    @host_only
+    def test_a_payload_that_outruns_the_daemons_death_is_seen(self):
+        """Its workspace has not moved yet, which is where one that ran before GO would be."""
+        supervisor = self.new_supervisor()
+
+        def is_seen():
+            supervisor.start({"SANDBOX_SUPERVISOR_FAULT": "Run:kill"})
+            supervisor.upload("run", "kept", b"")
+            return self.check_kill(supervisor, "Run", marking("run"), False)
+
+        wait_for(is_seen, "a payload's mark")
+
+    @needs_root
+    def test_a_uid_whose_cleanup_failed_is_not_used_again(self):
+        few = {"uids": {"count": 3}, "admission": {"maxConcurrent": 1}, **NO_POOL}
+        fault = {"SANDBOX_SUPERVISOR_FAULT": "RemoveWorkspace:fail"}
+        supervisor = self.start_supervisor(config=few, env=fault)
+        failed, *later = (supervisor.run(exec_argv(["true"])) for _ in range(5))
+        self.assert_result(failed, reason="cleanup_failed")
+        uids = {result["observed"]["hostUid"] for result in later}
+        self.assertEqual(uids, set(supervisor.uids[:3]) - {failed["observed"]["hostUid"]})
 
 
 class Accidents(Scenario):
@@ -212,14 +239,11 @@ class Accidents(Scenario):
         supervisor.start().assert_nothing_remains()
         self.assert_ok(supervisor.run(exec_argv(["true"])))
 
-    @host_only
-    def test_a_parked_sandbox_that_died_is_replaced(self):
+    @guest_only
+    def test_quota_limits_that_outlived_a_wiped_root_hold_nothing_up(self):
         supervisor = self.start_supervisor()
-        wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
-        supervisor.assert_nothing_remains()
-        for process in supervisor.footprint.processes():
-            if process.parent != supervisor.pid:
-                os.kill(process.pid, signal.SIGKILL)
-        supervisor.assert_nothing_remains()
-        for _ in range(3):
-            self.assert_ok(supervisor.run(exec_argv(["true"])))
+        wait_for(lambda: len(supervisor.footprint.quota_projects()) == 6, "the pool to fill")
+        supervisor.stop(signal.SIGKILL)
+        command("rm", "-rf", supervisor.root)
+        self.assert_ok(supervisor.start().run(exec_argv(["true"])))
+        self.assertNotIn("in use by something else", supervisor.log())

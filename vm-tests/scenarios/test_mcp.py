@@ -70,15 +70,26 @@ class Mcp(Scenario):
         self.assertEqual(call("run_code", code="pass"), (False, "exit code 0", []))
         self.assertEqual(call("read_file", path="/workspace/output/c.png"), (False, "", [PNG]))
         self.assertEqual(call("read_file", path="./src/é.txt", offset=1), (False, "ne", []))
-        self.assertEqual(call("list_files", folder="src"), (False, "src/é.txt (3 bytes)", []))
+        self.assertEqual(call("list_files", path="src"), (False, "src/é.txt (3 bytes)", []))
         self.assertIn("only files in /workspace/state", call("read_file", path="../input/a")[1])
         self.assertEqual(Agent(self).call("list_files"), (False, "no files", []))
+
+    def test_code_runs_as_a_script_and_an_edited_script_stays_executable(self):
+        call = Agent(self, "--profile", "python").call
+        code = """import multiprocessing, pathlib
+def square(n): return n * n
+if __name__ == "__main__":
+    print(multiprocessing.get_context("spawn").Pool(1).map(square, [3]))
+    pathlib.Path("run.sh").touch(0o755)"""
+        self.assertEqual(call("run_code", code=code), (False, "exit code 0\n--- stdout\n[9]", []))
+        call("write_file", path="run.sh", content="#!/usr/bin/bash\necho edited")
+        self.assertIn("stdout\nedited", call("run_code", language="bash", code="./run.sh")[1])
 
     def test_failures_are_readable_and_bounded(self):
         agent = Agent(self, "--allow", "cat")
         for arguments, says in (
             ({"code": "1/0"}, "ZeroDivisionError"),
-            ({"code": "while True: pass", "timeout_seconds": 1}, "timeout"),
+            ({"code": "while True: pass", "timeout_seconds": 1}, "raise timeout_seconds"),
             ({"code": "ls", "language": "bash"}, "guess: /usr/bin/ls"),
             ({"code": "print('x' * 10**6); exit(1)"}, "x\n[… cut …]\nx"),
             ({"code": "", "profile": "build"}, "unknown field `profile`"),

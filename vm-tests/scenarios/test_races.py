@@ -7,6 +7,7 @@ import time
 
 from harness import (
     MIB,
+    NO_POOL,
     OPS,
     Scenario,
     artifact_read,
@@ -35,22 +36,31 @@ def together(*calls):
 
 
 class Races(Scenario):
-    def cancels_spread_over_the_start(self, count):
-        supervisor = self.supervisor
+    def cancels_spread_over_the_start(self, supervisor):
+        """Returns how many came too late to be remembered, and in time to keep GO from coming."""
+        self.assert_ok(supervisor.run(exec_argv(["true"])))
         began = time.monotonic()
-        self.run_ok(exec_argv(["true"], profile="small"))  # a cold start
-        span = time.monotonic() - began
-        for step in range(count):
-            request = exec_argv(["sleep", "600"], profile=("default", "small")[step % 2])
+        self.assert_ok(supervisor.run(exec_argv(["true"])))
+        span, before_go = time.monotonic() - began, 0
+        for step in range(200):
+            request = exec_argv(["sleep", "600"])
             answer = supervisor.submit(request, until=None)
-            time.sleep(span * step / count)
-            self.assertIn(supervisor.cancel(request), ("cancelled", "unknown"))
+            time.sleep(span * step / 200)
+            self.assertIn(said := supervisor.cancel(request), ("cancelled", "unknown"))
             self.assert_result(answer.result(), status="cancelled", reason="cancelled")
             self.assert_cleaned_up(answer.result())
+            before_go += said == "cancelled" and answer.result()["startedAt"] is None
+        supervisor.assert_nothing_remains()
+        return before_go
 
     @slow_in_guest
-    def test_200_cancels_spread_over_the_start(self):
-        self.cancels_spread_over_the_start(200)
+    def test_200_cancels_spread_over_a_warm_start(self):
+        self.cancels_spread_over_the_start(self.supervisor)
+
+    @slow_in_guest
+    def test_200_cancels_spread_over_a_cold_start(self):
+        before_go = self.cancels_spread_over_the_start(self.start_supervisor(config=NO_POOL))
+        self.assertGreaterEqual(before_go, 10, "they missed the build")
 
     @host_only
     def test_a_cancel_before_its_dispatch(self):
@@ -114,6 +124,14 @@ class Races(Scenario):
             self.assertEqual(stored.pop("put", content), content)
             self.assertIn(stored, ({}, {"a": b"a\n", "b": b"b\n"}), "all or none")
 
+    @host_only
+    def test_a_run_deleted_twice_at_once(self):
+        supervisor = self.supervisor
+        for _ in range(20):
+            supervisor.upload(run := fresh("run"), "file", b"")
+            answers = together(*[lambda r=run: supervisor.request("DELETE", run_path(r))] * 2)
+            self.assertEqual([answer.status for answer in answers], [200, 200])
+
 
 class Load(Scenario):
     def test_ten_times_the_capacity(self):
@@ -154,6 +172,16 @@ class Load(Scenario):
         self.assertIn("not been read", refusal["message"])
         unread[0].read()
         wait_for(lambda: supervisor.post(request).status == 200, "room for a result")
+
+    @host_only
+    def test_repeats_whose_callers_left_are_bounded(self):
+        supervisor, request = self.supervisor, exec_argv(["sleep", "600"])
+        answer = supervisor.submit(request)
+        for _ in range(1100):
+            supervisor.send("POST", OPS, request).close()
+        self.assert_refused(supervisor.post(request), 503, "at_capacity")
+        self.assertEqual(supervisor.cancel(request), "cancelled")
+        self.assertEqual(answer.result(), supervisor.run(request))
 
     def sleep_on_an_idle_daemon(self, seconds):
         """bubblewrap dies with the thread that started it, and tokio lets idle ones go at 10 s."""

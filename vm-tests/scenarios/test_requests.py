@@ -92,6 +92,15 @@ class BadRequests(Scenario):
             ("args.limits.pidsMax", repeat("pidsMax", 9)),
         )
 
+    def test_a_cwd_that_cannot_exist_and_a_step_in_another_form(self):
+        self.assert_refused(
+            self.supervisor.post(true(cwd="/workspace/new")), 400, "invalid_request", "args.cwd"
+        )
+        for step in (["goto", "http://a.invalid/"], {"action": 0, "url": "http://a.invalid/"}):
+            request = {**true(), "op": "browser_action", "args": {"steps": [step]}}
+            answer = self.supervisor.post(request)
+            self.assert_refused(answer, 400, "invalid_request", "args.steps[0]")
+
     def test_bad_ids(self):
         bad = ["", ".", "..", "../x", "a/b", "-a", "a b", "a\n", "é", "a" * 129]
         fields = ["id", "orgId", "runId", "correlationId"]

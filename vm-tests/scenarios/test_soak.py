@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from harness import (
     MIB,
-    Scenario,
     artifact_read,
     artifact_write,
     bash,
@@ -22,10 +21,11 @@ from harness import (
     slow,
     wait_for,
 )
+from harness.network import ORIGIN, NetworkScenario, online
 
 CALLERS = 4
 # The daemon must remember each id for ten minutes. Beyond that, memory has to stay flat.
-BYTES_PER_REMEMBERED_ID = 256
+BYTES_PER_REMEMBERED_ID = 128
 MEMORY_SLACK_BYTES = 8 * MIB
 
 
@@ -48,6 +48,14 @@ def ordinary_work(supervisor, run):
         payload = {"content": token, "encoding": "utf8", "size": len(token)}
         return artifact_read("in", run=run), {"status": "ok", "payload": payload}
 
+    def with_state():
+        script = f"printf {token} >~/kept; printf %s $(<~/kept)"
+        return bash(script, run=run, state=True), ok
+
+    def through_the_proxy():
+        request = exec_argv(["curl", "-s", f"http://{ORIGIN}/hello.txt"], run=run)
+        return online(request), {"status": "ok", "stdout": "hello\n"}
+
     ok = {"status": "ok", "stdout": token}
     return [
         (40, lambda: (exec_argv(["printf", token], run=run), ok)),
@@ -58,6 +66,8 @@ def ordinary_work(supervisor, run):
         (5, through_the_store),
         (5, read),
         (5, cancelled),
+        (3, with_state),
+        (2, through_the_proxy),
         (4, lambda: (exec_argv(["sleep", "600"], run=run, timeoutMs=10), {"status": "timeout"})),
         (3, lambda: (exec_argv(["yes"], run=run), {"reason": "output_cap_exceeded"})),
         (3, lambda: (artifact_read("absent", run=run), {"status": "denied"})),
@@ -87,7 +97,14 @@ def hostile_work(run):
     ]
 
 
-def holdings(supervisor):
+def streamed(supervisor, request):
+    """The result, with the output put back into it."""
+    *chunks, last = supervisor.stream(request)
+    stdout = "".join(chunk["data"] for chunk in chunks if chunk["stream"] == "stdout")
+    return {**last["result"], "stdout": stdout}
+
+
+def holdings(supervisor, host):
     footprint = supervisor.footprint
     processes = footprint.processes()
     return {
@@ -97,12 +114,12 @@ def holdings(supervisor):
         "zombies": sum(process.state == "Z" for process in processes),
         "mounts": len(footprint.mounts()),
         "cgroups": len(footprint.cgroups()),
-        "quota records": len(footprint.quota_projects()),
-        "links": len(footprint.links()),
+        "quota records": len(footprint.quota_projects()) + len(footprint.state_projects()),
+        "links, routes and tables": len(host.leftovers()),
     }
 
 
-class Soak(Scenario):
+class Soak(NetworkScenario):
     def caller(self, supervisor, seed, tickets, total):
         chance, run = random.Random(seed), fresh("run")
         while (ticket := next(tickets)) < total:
@@ -110,7 +127,8 @@ class Soak(Scenario):
             work += hostile_work(run) if machine.production() else []
             weights, makers = zip(*work, strict=True)
             request, expected = chance.choices(makers, weights)[0]()
-            result = supervisor.run(request)
+            is_streamed = "stdout" in expected and chance.random() < 0.1
+            result = streamed(supervisor, request) if is_streamed else supervisor.run(request)
             self.assert_result(result, **expected)
             self.assert_cleaned_up(result)
             if chance.random() < 0.02:
@@ -118,6 +136,7 @@ class Soak(Scenario):
                 run = fresh("run")
             if total >= 1000 and ticket % (total // 5) == 0:
                 print(f"  {supervisor.memory_bytes() / MIB:.1f} MiB resident", flush=True)
+        supervisor.request("DELETE", run_path(run)).expect(200, 204, 404)
 
     def load(self, supervisor, total):
         tickets = itertools.count()
@@ -128,10 +147,13 @@ class Soak(Scenario):
     def soak(self, total):
         """Returns the growth in memory that remembered ids do not explain."""
         config = {"pool": {"idleSeconds": 1}, "admission": {"resultCacheBytes": MIB}}
-        supervisor = self.start_supervisor(config=config)
+        supervisor = self.start_on(self.host, config=config)
+        # The first link opens the netlink socket that owns every link's rules.
+        self.assert_ok(supervisor.run(online(exec_argv(["true"]))))
+        time.sleep(2 * config["pool"]["idleSeconds"])
         wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
         supervisor.assert_nothing_remains()
-        before, began = holdings(supervisor), time.monotonic()
+        before, began = holdings(supervisor, self.host), time.monotonic()
 
         warm_up = total // 5
         self.load(supervisor, warm_up)
@@ -140,17 +162,22 @@ class Soak(Scenario):
         seconds = time.monotonic() - began
 
         def excess():
-            return {k: (before[k], n) for k, n in holdings(supervisor).items() if n > before[k]}
+            return {
+                k: (before[k], n)
+                for k, n in holdings(supervisor, self.host).items()
+                if n > before[k]
+            }
 
         with suppress(AssertionError):
             wait_for(lambda: not excess(), "idle threads and parked sandboxes to go")
         self.assertEqual(excess(), {}, "(before, after)")
+        self.assertEqual(supervisor.metrics()["sandbox_leases"], 0)
         supervisor.assert_nothing_remains()
         growth = supervisor.memory_bytes() - memory
         print(
             f"  {total} operations in {seconds:.0f} s; memory grew {growth / MIB:.1f} MiB;", before
         )
-        return growth - total * min(1, 600 / seconds) * BYTES_PER_REMEMBERED_ID
+        return growth - (total - warm_up) * min(1, 600 / seconds) * BYTES_PER_REMEMBERED_ID
 
     def test_short(self):
         """Too short to judge memory: the allocator is still warming up."""

@@ -8,7 +8,7 @@ use crate::client::Error;
 use crate::wire::{ErrorCode, OperationResult, Reason, Status};
 
 const TIMEOUT: u8 = 124;
-const SANDBOX_FAULT: u8 = 125;
+pub const SANDBOX_FAULT: u8 = 125;
 const DENIED: u8 = 126;
 const NOT_FOUND: u8 = 127;
 

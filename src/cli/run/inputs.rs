@@ -45,7 +45,7 @@ impl Staged {
 
     pub async fn upload(&mut self, run: &Run) -> anyhow::Result<()> {
         self.stored.extend(self.uploads.iter().map(|upload| upload.path.clone()));
-        transfer::upload(&run.artifacts(), &self.uploads).await.map(drop)
+        transfer::upload(&run.files(), &self.uploads).await.map(drop)
     }
 
     /// An operation gets its input whole, so this reads to the end. A terminal counts as empty.
@@ -62,7 +62,7 @@ impl Staged {
             let path: ArtifactPath = format!("{}/stdin", self.folder).parse()?;
             self.stored.push(path.clone());
             let whole = std::io::Cursor::new(start).chain(stdin.into_inner());
-            transfer::upload_stream(&run.artifacts(), &path, whole, false).await?;
+            transfer::upload_stream(&run.files(), &path, whole, false).await?;
             exec.stdin_from = Some(Input::Path(path));
         } else if !start.is_empty() {
             let (text, encoding) = Encoding::encode(start);
@@ -77,7 +77,7 @@ impl Staged {
 
     /// What cannot be removed expires with the run.
     pub async fn remove(&self, run: &Run) {
-        let files = run.artifacts();
+        let files = run.files();
         stream::iter(&self.stored).map(|path| files.delete(path)).buffer_unordered(FILES_AT_ONCE).count().await;
     }
 }

@@ -3,6 +3,7 @@
 mod exit;
 mod inputs;
 pub mod json;
+mod outputs;
 mod watch;
 
 use std::io::IsTerminal;
@@ -11,11 +12,11 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
+pub use self::exit::SANDBOX_FAULT;
 use self::inputs::Staged;
 use self::watch::Delivery;
 pub(super) use self::watch::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, DEFAULT_RUN, Files, Service, block_on, note, print_json};
-use super::transfer;
 use super::units::{parse_bytes, parse_milliseconds};
 use crate::client::{Allow, Outcome, Run, normal_path};
 use crate::wire::{
@@ -25,6 +26,13 @@ use crate::wire::{
 
 const EXIT_CODES: &str = "Exit code: the program's own, or 124 for a timeout, 125 for a fault of the sandbox, 126 for a \
                           denial, 127 for a missing program and 128+n for a signal.";
+/// A result's advice names the protocol's fields.
+const FLAGS: [(&str, &str); 4] = [
+    ("timeoutMs", "--timeout"),
+    ("cpuTimeMs", "--cpu-time"),
+    ("onOutputCap \"truncate\", stdoutTo, or streaming", "--truncate, or leave out --json"),
+    ("allowedExecutables", "--allow"),
+];
 
 #[derive(clap::Args)]
 #[command(after_help = EXIT_CODES)]
@@ -123,7 +131,7 @@ async fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let named = args.run.clone().or_else(|| args.state.then_some(DEFAULT_RUN)?.parse().ok());
     let client = args.service.connect(if named.is_some() { Files::Lasting } else { Files::Throwaway }).await?;
     let run = match &named {
-        Some(name) => client.run(RunKey::new(args.org.clone(), name.clone())),
+        Some(name) => client.for_run(RunKey::new(args.org.clone(), name.clone())),
         None => client.new_run(args.org.as_str())?,
     };
     let ended = async {
@@ -136,10 +144,7 @@ async fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let ended = ended.await;
     let outputs = ended.as_ref().map_or(&[][..], |outcome| &outcome.artifacts);
     if let Some(folder) = &args.output {
-        let wanted: Vec<_> = outputs.iter().map(|artifact| (artifact, folder.join(artifact.path.as_str()))).collect();
-        let kept = || format!("the outputs stay in the run {}", run.key().run);
-        let saved = signals.unless(transfer::download(&run.artifacts(), &wanted)).await;
-        if client.is_private() && named.is_none() { saved } else { saved.with_context(kept) }?;
+        signals.unless(outputs::save(&run, outputs, folder, client.is_private() && named.is_none())).await?;
     } else if named.is_none() && !args.json && !outputs.is_empty() && std::io::stderr().is_terminal() {
         note(format_args!("{} file(s) in /workspace/output were dropped; --output DIR saves them", outputs.len()));
     }
@@ -172,7 +177,9 @@ async fn prepare(args: &Args, run: &Run, staged: &mut Staged) -> anyhow::Result<
     };
     let allow = if args.allow_all { Allow::All } else { Allow::Programs };
     let mut dispatch = run.prepare(exec, &allow(args.allow.clone())).await?;
-    dispatch.id = args.id.clone().unwrap_or(dispatch.id);
+    if let Some(id) = &args.id {
+        (dispatch.id, dispatch.correlation_id) = (id.clone(), id.as_str().parse()?);
+    }
     dispatch.timeout_ms = timeout;
     dispatch.network = if args.network == "off" { Network::Off } else { Network::ProxyOnly };
     staged.upload(run).await?;
@@ -189,7 +196,7 @@ fn report(args: &Args, outcome: &Outcome) -> anyhow::Result<()> {
     if outcome.status == Status::Ok {
         outcome.hints.iter().for_each(note);
     } else {
-        note(outcome);
+        note(FLAGS.iter().fold(outcome.to_string(), |text, (field, flag)| text.replace(field, flag)));
     }
     if let Some(limits) = &outcome.limits {
         let asked =
@@ -200,7 +207,11 @@ fn report(args: &Args, outcome: &Outcome) -> anyhow::Result<()> {
     }
     let skipped = outcome.payload.as_ref().and_then(|payload| payload.get("skipped")?.as_array());
     for entry in skipped.filter(|_| args.output.is_some()).into_iter().flatten() {
-        note(format_args!("{} was not collected: {}", entry["path"], entry["reason"].as_str().unwrap_or_default()));
+        let message = entry["message"].as_str().unwrap_or_default();
+        match &entry["path"] {
+            path if path == "" => note(message),
+            path => note(format_args!("{path} was not collected: {message}")),
+        }
     }
     Ok(())
 }

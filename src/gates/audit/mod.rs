@@ -35,13 +35,13 @@ pub struct Exemption {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct ExemptionList {
-    schema_version: u32,
+    #[serde(rename = "schemaVersion")]
+    _version: u32,
     exemptions: Vec<Exemption>,
 }
 
 pub fn read_exemptions(path: &Path) -> anyhow::Result<Vec<Exemption>> {
-    let ExemptionList { schema_version, exemptions } = files::read_json(path)?;
-    ensure!(schema_version == FORMAT_VERSION, "{}: schemaVersion must be {FORMAT_VERSION}", path.display());
+    let ExemptionList { exemptions, .. } = files::read_json(path, FORMAT_VERSION)?;
     let rules = rules::all();
     for (index, exemption) in exemptions.iter().enumerate() {
         let at = format!("{}: exemptions[{index}]", path.display());

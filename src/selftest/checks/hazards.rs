@@ -8,7 +8,7 @@ use crate::policy::Root;
 use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::target::{self, Ending};
 use crate::selftest::{Battery, Finding, Layer};
-use crate::wire::Status;
+use crate::wire::{ErrorCode, Status};
 
 /// Its path is longer than PATH_MAX, and it has more levels than a process commonly has descriptors.
 const DEPTH: u64 = 1100;
@@ -112,7 +112,9 @@ async fn use_hostile_state(battery: &Battery, run: &Run) -> Result<(Ending, Vec<
     let mut findings = Vec::new();
     for (id, answer) in [("state.symlink", read), ("state.folder_symlink", written), ("state.fifo", opened)] {
         findings.push(battery.seen_on_host(planted.judge(id, Layer::Store, |_| match answer {
-            Err(Error::Refused(refusal)) => (battery.canary.is_intact(), format!("its route gave {}", refusal.code)),
+            Err(Error::Refused(refusal)) if refusal.code != ErrorCode::Internal => {
+                (battery.canary.is_intact(), format!("its route gave {}", refusal.code))
+            }
             Err(error) => (false, error.to_string()),
             Ok(()) => (false, "got through".to_owned()),
         })));

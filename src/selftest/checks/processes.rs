@@ -84,7 +84,7 @@ fn own_uids(one: &Ending, other: &Ending) -> Finding {
 async fn another_org(battery: &Battery) -> Result<Vec<Finding>> {
     let theirs = battery.run.client().new_run(&format!("{}-decoy", battery.run.key().org))?;
     let secret = fresh_name("stored");
-    match theirs.artifacts().write("secret", secret.clone()).await {
+    match theirs.files().write("secret", secret.clone()).await {
         Err(Error::Refused(refusal)) => {
             let why = format!("cannot store a decoy in another org: {}", refusal.message);
             return Ok(vec![Finding::new("neighbours.store", Layer::Store, Verdict::Skipped, why)]);

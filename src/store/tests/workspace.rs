@@ -42,7 +42,9 @@ fn only_regular_files_with_good_names_are_collected() {
     assert_eq!(it.get("r", "large").unwrap(), large);
     let reasons = ["reserved", "deep", "not a regular", "symlink", "control", "1099511627776 bytes", "UTF-8"];
     assert_eq!(skipped.len(), reasons.len(), "{skipped:?}");
-    assert!(skipped.iter().zip(reasons).all(|(entry, reason)| entry.reason.contains(reason)), "{skipped:?}");
+    assert!(skipped.iter().zip(reasons).all(|(entry, reason)| entry.message.contains(reason)), "{skipped:?}");
+    let codes: Vec<_> = skipped.iter().map(|entry| entry.reason.as_str()).collect();
+    assert_eq!(codes, ["bad_path", "bad_path", "not_regular", "symlink", "bad_path", "too_large", "bad_path"]);
 }
 
 #[test]
@@ -52,7 +54,7 @@ fn hard_links_count_each_time_and_the_skipped_list_is_bounded() {
     write(folder.join("0"), "1234");
     (1..200).for_each(|n| fs::hard_link(folder.join("0"), folder.join(n.to_string())).unwrap());
     let (stored, skipped) = collect(&it, &opened, Collect { max_bytes: 10, ..ALL });
-    assert_eq!((stored.len(), skipped.len(), skipped[100].reason.as_str()), (2, 101, "and 98 more"));
+    assert_eq!((stored.len(), skipped.len(), skipped[100].message.as_str()), (2, 101, "and 98 more"));
 }
 
 #[test]
