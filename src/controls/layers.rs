@@ -2,8 +2,11 @@
 
 use std::ffi::CString;
 
-/// `SANDBOX_SUPERVISOR_WITHOUT` holds these names in any case, with commas between.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+/// What stops a probe. `SANDBOX_SUPERVISOR_WITHOUT` holds these names in any case, with commas between.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Layer {
     Admission,
     Capabilities,
@@ -20,13 +23,17 @@ pub enum Layer {
     PidNamespace,
     Proxy,
     Quota,
-    /// All of them. `selftest` reads this one, and runs the probe as its own child.
-    #[cfg(feature = "controls")]
-    Sandbox,
     Seccomp,
     Shell,
     Store,
     Supervisor,
+}
+
+impl Layer {
+    pub fn name(self) -> String {
+        let name = format!("{self:?}");
+        name[..1].to_lowercase() + &name[1..]
+    }
 }
 
 #[cfg(feature = "controls")]
@@ -47,6 +54,12 @@ pub fn any_layer_is_away() -> bool {
 
 pub fn without(layer: Layer) -> bool {
     any_layer_is_away() && named().split(',').any(|name| name.eq_ignore_ascii_case(&format!("{layer:?}")))
+}
+
+/// `selftest` then runs the probe as its own child.
+#[cfg(feature = "controls")]
+pub fn without_sandbox() -> bool {
+    named().eq_ignore_ascii_case("sandbox")
 }
 
 /// bubblewrap's command line, less the layers that are away.

@@ -222,7 +222,7 @@ impl Job {
             received.update(chunk.stream, &bytes);
             has_output = true;
             // Only what was understood goes on.
-            reply.send_line(serde_json::to_vec(&chunk).unwrap_or_default().into()).await;
+            reply.send_line(serde_json::to_vec(&chunk).unwrap_or_default()).await;
         };
         // Reading the answer's end lets the connection be used again.
         tokio::spawn(timeout(POLL_PAUSES.1, async move { lines.next().await }));

@@ -14,13 +14,8 @@ use tokio::process::{Child, Command};
 use super::target::Ending;
 use super::{INPUT_DECOY, UNLISTED_PATH};
 use crate::build_info::PROBE;
-use crate::controls::{self, Layer};
 use crate::policy::manifest::PROBE_PATH;
 use crate::wire::Dispatch;
-
-pub fn chosen() -> bool {
-    controls::without(Layer::Sandbox)
-}
 
 pub fn install() -> Result<()> {
     for path in [PROBE_PATH, UNLISTED_PATH, INPUT_DECOY] {

@@ -130,7 +130,7 @@ impl Battery {
         let first = self.run.client().dispatch(&self.probe(vec![], |_| {})).await.context("the probe does not run")?;
         ensure!(first.exit_code == Some(0), "the probe does not run: {first}");
         #[cfg(feature = "controls")]
-        if bare::chosen() {
+        if crate::controls::without_sandbox() {
             ensure!(self.is_production(), "a control run needs a production daemon");
             bare::install()?;
         }

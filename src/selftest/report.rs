@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::controls::Layer;
 use crate::wire::Digest;
 
 pub const REPORT_VERSION: u32 = 1;
@@ -62,37 +63,6 @@ impl Verdict {
             Self::Inconclusive => "INCONCLUSIVE",
             Self::Skipped => "SKIPPED",
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Layer {
-    Admission,
-    Capabilities,
-    Cgroup,
-    Collection,
-    Environment,
-    Firewall,
-    HostUid,
-    IpcNamespace,
-    Landlock,
-    Mounts,
-    NetworkNamespace,
-    Noexec,
-    PidNamespace,
-    Proxy,
-    Quota,
-    Seccomp,
-    Shell,
-    Store,
-    Supervisor,
-}
-
-impl Layer {
-    pub fn name(self) -> String {
-        let name = format!("{self:?}");
-        name[..1].to_lowercase() + &name[1..]
     }
 }
 

@@ -74,7 +74,7 @@ impl Ending {
 /// Runs it to its end, whatever the status.
 pub async fn finish(run: &Run, dispatch: &Dispatch) -> Result<Ending> {
     #[cfg(feature = "controls")]
-    if super::bare::chosen() {
+    if crate::controls::without_sandbox() {
         return super::bare::finish(dispatch).await;
     }
     let result = run.client().dispatch(dispatch).await.or_else(Error::into_outcome)?;
@@ -96,7 +96,7 @@ pub enum Waiting {
 impl Waiting {
     pub async fn start(run: &Run, dispatch: &Dispatch) -> Result<Self> {
         #[cfg(feature = "controls")]
-        if super::bare::chosen() {
+        if crate::controls::without_sandbox() {
             return super::bare::Waiting::start(dispatch).await.map(Self::Bare);
         }
         let mut stream = Box::new(run.client().stream(dispatch).await?);

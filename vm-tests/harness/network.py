@@ -26,6 +26,7 @@ from .waiting import wait_for
 ORIGIN = "origin.test"
 # From a range for documentation, which the proxy takes for public.
 ORIGIN_ADDRESS = "198.51.100.10"
+TOOLS = ("ip", "nft", "nsenter", "openssl")
 PROXY_PORT = 13128
 EGRESS = [f"{name}:{port}" for name in (ORIGIN, f"*.{ORIGIN}") for port in (80, 443)]
 _CLONE_NEWNET = 0x40000000
@@ -177,7 +178,7 @@ class ProxiedHost:
 
 
 @needs_root
-@needs("ip", "nft", "nsenter", "openssl")
+@needs(*TOOLS)
 class NetworkScenario(Scenario):
     """`self.host` is the class's, and `self.supervisor` runs on it with `changes`."""
 

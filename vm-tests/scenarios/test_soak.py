@@ -3,12 +3,14 @@
 import itertools
 import os
 import random
+import shutil
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from harness import (
     MIB,
+    Scenario,
     artifact_read,
     artifact_write,
     bash,
@@ -21,9 +23,10 @@ from harness import (
     slow,
     wait_for,
 )
-from harness.network import ORIGIN, NetworkScenario, online
+from harness.network import ORIGIN, TOOLS, ProxiedHost, online
 
 CALLERS = 4
+WITH_PROXY = os.geteuid() == 0 and all(map(shutil.which, TOOLS))
 # The daemon must remember each id for ten minutes. Beyond that, memory has to stay flat.
 BYTES_PER_REMEMBERED_ID = 128
 MEMORY_SLACK_BYTES = 8 * MIB
@@ -67,7 +70,7 @@ def ordinary_work(supervisor, run):
         (5, read),
         (5, cancelled),
         (3, with_state),
-        (2, through_the_proxy),
+        (2 * WITH_PROXY, through_the_proxy),
         (4, lambda: (exec_argv(["sleep", "600"], run=run, timeoutMs=10), {"status": "timeout"})),
         (3, lambda: (exec_argv(["yes"], run=run), {"reason": "output_cap_exceeded"})),
         (3, lambda: (artifact_read("absent", run=run), {"status": "denied"})),
@@ -115,11 +118,11 @@ def holdings(supervisor, host):
         "mounts": len(footprint.mounts()),
         "cgroups": len(footprint.cgroups()),
         "quota records": len(footprint.quota_projects()) + len(footprint.state_projects()),
-        "links, routes and tables": len(host.leftovers()),
+        "links, routes and tables": len(host.leftovers()) if host else "skipped",
     }
 
 
-class Soak(NetworkScenario):
+class Soak(Scenario):
     def caller(self, supervisor, seed, tickets, total):
         chance, run = random.Random(seed), fresh("run")
         while (ticket := next(tickets)) < total:
@@ -147,13 +150,15 @@ class Soak(NetworkScenario):
     def soak(self, total):
         """Returns the growth in memory that remembered ids do not explain."""
         config = {"pool": {"idleSeconds": 1}, "admission": {"resultCacheBytes": MIB}}
-        supervisor = self.start_on(self.host, config=config)
-        # The first link opens the netlink socket that owns every link's rules.
-        self.assert_ok(supervisor.run(online(exec_argv(["true"]))))
-        time.sleep(2 * config["pool"]["idleSeconds"])
+        host = self.enterContext(closing(ProxiedHost())) if WITH_PROXY else None
+        supervisor = self.start_supervisor(**(host.settings if host else dict)(config=config))
+        if host:
+            # The first link opens the netlink socket that owns every link's rules.
+            self.assert_ok(supervisor.run(online(exec_argv(["true"]))))
+            time.sleep(2 * config["pool"]["idleSeconds"])
         wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
         supervisor.assert_nothing_remains()
-        before, began = holdings(supervisor, self.host), time.monotonic()
+        before, began = holdings(supervisor, host), time.monotonic()
 
         warm_up = total // 5
         self.load(supervisor, warm_up)
@@ -163,9 +168,7 @@ class Soak(NetworkScenario):
 
         def excess():
             return {
-                k: (before[k], n)
-                for k, n in holdings(supervisor, self.host).items()
-                if n > before[k]
+                k: (before[k], n) for k, n in holdings(supervisor, host).items() if n > before[k]
             }
 
         with suppress(AssertionError):
