@@ -50,7 +50,7 @@ def measure(_: Options) -> None:
 
         # Each holds nearly all the output that it may.
         script = "seq 40000; exec sleep 600"
-        for _ in range(BURSTS):
+        for _burst in range(BURSTS):
             sleepers = [bash(script, allow=["seq", "sleep"]) for _ in range(IN_FLIGHT)]
             results = [supervisor.submit(sleeper) for sleeper in sleepers]
             wait_for(lambda: sleeping(supervisor) == IN_FLIGHT, "all to start")
