@@ -14,19 +14,19 @@ from .common import Options, daemon, table
 from .contenders import BWRAP, OURS, TRUE, Caller, bwrap
 
 CALLERS = [1, 2, 4, 8, 16, 32, 64]
-TURN_SECONDS = 2.0
+# Calls are counted only while every caller is in full swing.
+RAMP_SECONDS, TURN_SECONDS = 1.0, 3.0
 # The kernel tears network namespaces down in the background.
-REST_SECONDS = 1.0
+REST_SECONDS = 0.5
 
 
-def start_caller(connect: Callable[[], Callable[[], object]], start: float, tally: int) -> int:
+def start_caller(connect: Callable[[], Callable[[], object]], end: float, tally: int) -> int:
     """A process, since Python's threads take turns to spawn. It writes a byte for each call."""
     if pid := os.fork():
         return pid
     try:
         call = connect()
-        time.sleep(max(0, start - time.monotonic()))
-        while time.monotonic() < start + TURN_SECONDS:
+        while time.monotonic() < end:
             call()
             os.write(tally, b".")
     except BaseException:
@@ -36,14 +36,20 @@ def start_caller(connect: Callable[[], Callable[[], object]], start: float, tall
 
 
 def per_second(count: int, connect: Callable[[], Callable[[], object]]) -> float:
-    start = time.monotonic() + REST_SECONDS
+    time.sleep(REST_SECONDS)
+    start = time.monotonic() + RAMP_SECONDS
+    end = start + TURN_SECONDS
     with tempfile.TemporaryFile("ab") as tally:
-        callers = [start_caller(connect, start, tally.fileno()) for _ in range(count)]
+
+        def sample(at: float) -> tuple[float, int]:
+            time.sleep(max(0, at - time.monotonic()))
+            return time.monotonic(), os.fstat(tally.fileno()).st_size
+
+        callers = [start_caller(connect, end, tally.fileno()) for _ in range(count)]
+        (began, before), (ended, after) = sample(start), sample(end)
         if {os.waitpid(pid, 0)[1] for pid in callers} != {0}:
             raise RuntimeError("a caller failed")
-        done = os.fstat(tally.fileno())
-    # The last call ends before its process has been taken down.
-    return done.st_size / (done.st_mtime - (time.time() - time.monotonic() + start))
+    return (after - before) / (ended - began)
 
 
 def ours(supervisor: Supervisor) -> Callable[[], object]:

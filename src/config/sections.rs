@@ -70,7 +70,7 @@ impl Default for Admission {
             max_concurrent: 64,
             max_queued: 256,
             max_request_bytes: 256 << 20,
-            result_cache_bytes: 16 << 20,
+            result_cache_bytes: 12 << 20,
             drain_seconds: 20,
             request_timeout_seconds: 10,
         }
