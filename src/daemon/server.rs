@@ -19,6 +19,7 @@ use super::{Daemon, routes};
 use crate::config::Config;
 use crate::sandbox::Interruption;
 use crate::store::Store;
+use crate::sys::memory;
 use crate::wire::{ApiError, ErrorCode, Submitted};
 
 const CONNECTIONS_MAX: usize = 8192;
@@ -92,6 +93,7 @@ async fn release(daemon: Arc<Daemon>) {
 pub fn serve(config: Config, development: bool, stop: Stop) -> anyhow::Result<()> {
     let group = config.socket_group.as_deref().map(socket::group_id).transpose()?;
     socket::check_vacant(&config.socket)?;
+    memory::use_few_arenas();
     let runtime = new_runtime(&config)?;
     let served = runtime.block_on(async {
         let stoppers = Stoppers::listen(stop)?;
@@ -180,7 +182,7 @@ async fn shrink_when_idle(daemon: &Daemon) {
     loop {
         daemon.has_worked.notified().await;
         while timeout(IDLE_AFTER, daemon.has_worked.notified()).await.is_ok() {}
-        let _ = spawn_blocking(crate::sys::memory::return_free_pages).await;
+        let _ = spawn_blocking(memory::return_free_pages).await;
     }
 }
 
