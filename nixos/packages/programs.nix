@@ -1,5 +1,9 @@
 # A derivation of their own, because Zig's setup hook would take over the daemon's build phases.
-{ stdenvNoCC, zig_0_15 }:
+{
+  stdenvNoCC,
+  zig_0_15,
+  withTestControls ? false,
+}:
 stdenvNoCC.mkDerivation {
   pname = "sandbox-supervisor-programs";
   inherit ((fromTOML (builtins.readFile ../../Cargo.toml)).package) version;
@@ -16,7 +20,7 @@ stdenvNoCC.mkDerivation {
     export ZIG_GLOBAL_CACHE_DIR=$TMPDIR/zig-cache
   '';
   buildPhase = ''
-    zig build -j"$NIX_BUILD_CORES" -Dtarget=${stdenvNoCC.hostPlatform.parsed.cpu.name}-linux --prefix built
+    zig build -j"$NIX_BUILD_CORES" -Dtarget=${stdenvNoCC.hostPlatform.parsed.cpu.name}-linux --prefix built${if withTestControls then " -Dcontrols" else ""}
   '';
   doCheck = true;
   checkPhase = ''

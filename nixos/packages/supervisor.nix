@@ -41,7 +41,7 @@ rustPlatform.buildRustPackage {
 
   # The build embeds these programs, and records this bubblewrap's path and hash as its pin.
   env = {
-    SANDBOX_SUPERVISOR_ZIG_PROGRAMS = "${programs}/bin";
+    SANDBOX_SUPERVISOR_ZIG_PROGRAMS = "${if withTestControls then programs.override { inherit withTestControls; } else programs}/bin";
     SANDBOX_SUPERVISOR_BWRAP = "${bubblewrap}/bin/bwrap";
   };
 

@@ -9,8 +9,8 @@ use anyhow::{Context, ensure};
 use super::progress::Meter;
 use super::service::{self, DEFAULT_ORG, DEFAULT_RUN, Service, block_on, note, print, print_json};
 use super::transfer;
-use crate::client::{Files, Run};
-use crate::wire::{Artifact, ArtifactList, ArtifactPath, Invalid, OrgId, RunId, RunKey};
+use crate::client::{Error, Files, Run};
+use crate::wire::{Artifact, ArtifactList, ArtifactPath, ErrorCode, Invalid, OrgId, RunId, RunKey};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,9 +24,9 @@ enum Action {
     Put {
         /// A file or a folder of this machine; `-` is standard input
         source: PathBuf,
-        /// Its path in the run [default: the source's name]
-        #[arg(required_if_eq("source", "-"), value_parser = parse_path)]
-        path: Option<ArtifactPath>,
+        /// Its path in the run, or a `FOLDER/` to put it in [default: the source's name]
+        #[arg(required_if_eq("source", "-"))]
+        path: Option<String>,
         /// Mark it executable, whatever its mode here
         #[arg(long)]
         executable: bool,
@@ -55,11 +55,14 @@ enum Action {
         #[command(flatten)]
         place: Place,
     },
-    /// Remove files and folders, or the whole run
+    /// Remove files, or the whole run
     Rm {
         /// Their paths in the run
-        #[arg(required_unless_present = "all", value_parser = parse_path)]
-        paths: Vec<ArtifactPath>,
+        #[arg(required_unless_present = "all")]
+        paths: Vec<String>,
+        /// Also remove a folder of artifacts, with all its files
+        #[arg(short, long)]
+        recursive: bool,
         /// Remove all that the run holds, its state included
         #[arg(long, conflicts_with_all = ["paths", "state"])]
         all: bool,
@@ -116,11 +119,11 @@ async fn act(action: Action) -> anyhow::Result<()> {
             if json { print_json(&ArtifactList { artifacts, skipped: Vec::new() }) } else { print(table(&artifacts)) }
         }
         Action::Rm { all: true, place, .. } => Ok(place.run().await?.delete().await?),
-        Action::Rm { paths, place, .. } => {
+        Action::Rm { paths, recursive, place, .. } => {
             let files = place.files().await?;
             let mut failures = 0;
             for path in paths {
-                let removed = remove(&files, &path).await.with_context(|| format!("cannot remove {path}"));
+                let removed = remove(&files, &path, recursive).await.with_context(|| format!("cannot remove {path}"));
                 failures += usize::from(removed.inspect_err(|error| note(format_args!("{error:#}"))).is_err());
             }
             ensure!(failures == 0, "{failures} path(s) were not removed");
@@ -135,17 +138,31 @@ fn parse_path(text: &str) -> Result<ArtifactPath, Invalid> {
 }
 
 /// A folder of artifacts is only the files that are in it.
-async fn remove(files: &Files, path: &ArtifactPath) -> anyhow::Result<()> {
-    let Err(error) = files.delete(path).await else { return Ok(()) };
-    let beneath = listed(files, Some(path)).await.map_err(|_| error)?;
+async fn remove(files: &Files, text: &str, recursive: bool) -> anyhow::Result<()> {
+    const ADVICE: &str = "it is a folder; -r removes it with all its files";
+    ensure!(recursive || !text.ends_with('/'), ADVICE);
+    let path = parse_path(text)?;
+    let absent = match files.delete(&path).await {
+        Err(Error::Refused(refusal)) if refusal.code == ErrorCode::NotFound => Error::Refused(refusal),
+        removed => return Ok(removed?),
+    };
+    let beneath = listed(files, Some(&path)).await.map_err(|_| absent)?;
+    ensure!(recursive, ADVICE);
     for file in beneath {
         files.delete(&file.path).await?;
     }
     Ok(())
 }
 
-async fn put(place: &Place, source: &Path, path: Option<ArtifactPath>, executable: bool) -> anyhow::Result<()> {
-    let path = path.map_or_else(|| transfer::name_of(source), Ok)?;
+async fn put(place: &Place, source: &Path, path: Option<String>, executable: bool) -> anyhow::Result<()> {
+    let text = match path.unwrap_or_else(|| "./".to_owned()) {
+        folder if folder.ends_with('/') => {
+            ensure!(source != "-", "standard input has no name to take into {folder}; give its whole path");
+            folder + transfer::name_of(source)?.as_str()
+        }
+        whole => whole,
+    };
+    let path = parse_path(&text).with_context(|| format!("the path {text:?}"))?;
     let stored = if source == "-" {
         vec![transfer::upload_stream(&place.files().await?, &path, tokio::io::stdin(), executable).await?]
     } else {

@@ -17,7 +17,7 @@ use crate::wire::{Artifact, ArtifactList, ArtifactPath, Digest, Hasher};
 
 const PIECE_BYTES: usize = 128 << 10;
 
-/// Made by [`Run::files`](super::Run::artifacts) or [`Run::state`](super::Run::state).
+/// Made by [`Run::files`](super::Run::files) or [`Run::state`](super::Run::state).
 #[derive(Clone)]
 pub struct Files {
     client: Client,

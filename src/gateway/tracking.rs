@@ -78,9 +78,9 @@ fn find_run(ledger: &mut dyn Database, org: &OrgId, id: &OpId) -> anyhow::Result
     Ok(Ok(open.first().copied().or(runs.first()).cloned()))
 }
 
-/// An operation that never reached a host may be sent again, and a cancel then waits for it. A denial is final.
+/// An operation that never reached a host may be sent again, and a cancel then waits for it.
 fn has_ended(event: &Event) -> bool {
-    event.outcome.kind == EventType::Blocked || (event.outcome.dispatched && !event.outcome.is_open())
+    event.outcome.dispatched && !event.outcome.is_open()
 }
 
 /// This alone works while the gateway is closed, so that what is running can be stopped.

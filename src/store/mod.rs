@@ -204,7 +204,6 @@ fn now_ms() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_millis() as i64)
 }
 
-/// A panic leaves nothing half done behind these locks: an open transaction is rolled back.
 /// Splits a path into its folder, which is empty at the top, and its last name.
 fn split_name(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))

@@ -285,7 +285,13 @@ class Commands(Typed):
         for path in ("odd/a", "odd/b", "other"):
             self.supervisor.upload(run, path, b"")
         self.assert_ended(self.typed("artifact get", *place, "./odd/"), 1, "", "is a folder")
-        self.assert_ended(self.typed("artifact rm", *place, "no", "odd/"), 1, "", "remove no")
+        self.typed("artifact put", *place, __file__, "odd/").check_returncode()
+        for folder in ("odd", "odd/"):
+            self.assert_ended(self.typed("artifact rm", *place, folder), 1, "", "-r removes")
+        stored = [file["path"] for file in self.supervisor.artifacts(run)]
+        self.assertEqual(stored, ["odd/a", "odd/b", "odd/test_cli.py", "other"])
+        done = self.typed("artifact rm", *place, "-r", "no", "odd/")
+        self.assert_ended(done, 1, "", "remove no")
         self.assertEqual([file["path"] for file in self.supervisor.artifacts(run)], ["other"])
 
     def test_a_long_transfer_shows_progress_on_a_terminal(self):

@@ -184,6 +184,7 @@ class Faults(Scenario):
         self.assert_result(failed, reason="cleanup_failed")
         uids = {result["observed"]["hostUid"] for result in later}
         self.assertEqual(uids, set(supervisor.uids[:3]) - {failed["observed"]["hostUid"]})
+        supervisor.start().assert_nothing_remains()
 
 
 class Accidents(Scenario):
