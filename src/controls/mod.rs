@@ -14,6 +14,7 @@ pub enum Step {
     Confine,
     Observe,
     Inputs,
+    Link,
     Go,
     Run,
     Reap,
@@ -23,6 +24,7 @@ pub enum Step {
     Persist,
     /// They are in the index, and still have their staged names. Nothing can fail here, but the daemon can die.
     Index,
+    RemoveLink,
     RemoveCgroup,
     RemoveWorkspace,
     ReleaseQuota,

@@ -74,6 +74,7 @@ pub fn go<'a>(
         let link = services.network.connect(waiting.view.namespace("net")?.as_fd(), profile, narrowed);
         let link = link.map_err(|why| Verdict::new(Reason::ProxyOnlyUnavailable, why.to_string()))?;
         environment::extend(&mut work.go.environment, resources.link.insert(link).environment());
+        checkpoint(Step::Link)?;
     }
 
     let ruleset = waiting.rules.take().map(Rules::finish).transpose()?;

@@ -3,6 +3,7 @@
 The faults need the cargo feature `controls`. Each fires once, after the first dispatch.
 """
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -22,6 +23,7 @@ from harness import (
     slow_in_guest,
     wait_for,
 )
+from harness.network import ORIGIN, NetworkScenario, online
 
 BEFORE_GO = ["Workspace", "Quota", "Cgroup", "Spawn", "Confine", "Observe", "Inputs", "Go"]
 AFTER_GO = ["Run", "Collect", "Commit", "Persist", "Index"]
@@ -37,8 +39,9 @@ def steps_here(action):
     return [step for step in steps if (step, action) != ("Index", "fail")]
 
 
-def has_controls():
-    return b"SANDBOX_SUPERVISOR_FAULT" in machine.binary().read_bytes()
+def require_controls(scenario):
+    if b"SANDBOX_SUPERVISOR_FAULT" not in machine.binary().read_bytes():
+        scenario.skipTest("needs a build with the feature `controls`")
 
 
 def marking(run):
@@ -51,8 +54,7 @@ def marking(run):
 @deadline(1800)
 class Faults(Scenario):
     def setUp(self):
-        if not has_controls():
-            self.skipTest("needs a build with the feature `controls`")
+        require_controls(self)
 
     def at_each_step(self, action, check, steps=None, **settings):
         """Each start is also the restart after the fault before it."""
@@ -185,6 +187,58 @@ class Faults(Scenario):
         uids = {result["observed"]["hostUid"] for result in later}
         self.assertEqual(uids, set(supervisor.uids[:3]) - {failed["observed"]["hostUid"]})
         supervisor.start().assert_nothing_remains()
+
+
+@slow_in_guest
+class LinkFaults(NetworkScenario):
+    """The two steps that only proxy-only has. The origin's count shows whether a payload ran."""
+
+    def setUp(self):
+        require_controls(self)
+        self.host.http.connections = 0
+
+    def start_with(self, fault):
+        return self.start_on(self.host, config=NO_POOL, env={"SANDBOX_SUPERVISOR_FAULT": fault})
+
+    def fetch(self):
+        return online(exec_argv(["curl", "-fsS", f"http://{ORIGIN}/hello.txt"]))
+
+    def assert_restart_is_clean(self, supervisor):
+        supervisor.start().health()
+        self.assertEqual(self.host.leftovers(), [])
+        self.assert_ok(supervisor.run(self.fetch()), stdout="hello\n")
+        supervisor.assert_nothing_remains()
+
+    def test_a_failure_after_linking_runs_nothing_and_returns_the_lease(self):
+        supervisor = self.start_with("Link:fail")
+        result = supervisor.run(self.fetch())
+        self.assert_result(result, status="error", reason="sandbox_setup_failed", startedAt=None)
+        self.assert_cleaned_up(result)
+        self.assertEqual((self.host.http.connections, self.host.leftovers()), (0, []))
+        self.assertIn('"0 in use', json.dumps(supervisor.health()))
+        self.assert_ok(supervisor.run(self.fetch()), stdout="hello\n")
+
+    def test_a_lease_whose_link_could_not_be_removed_keeps_its_rules_and_is_not_used_again(self):
+        supervisor = self.start_with("RemoveLink:fail")
+        failed, later = supervisor.run(self.fetch()), supervisor.run(self.fetch())
+        self.assert_result(failed, status="error", reason="cleanup_failed")
+        self.assert_ok(later, stdout="hello\n")
+        self.assertIn("sbx", self.host.run("nft", "list", "tables"))
+        self.assertIn('"1 in use', json.dumps(supervisor.health()))
+        self.assertNotEqual(failed["proxy"]["lease"], later["proxy"]["lease"])
+        self.assert_restart_is_clean(supervisor)
+
+    def test_a_sigkill_at_each_step(self):
+        for step, connections in [("Link", 0), ("RemoveLink", 1)]:
+            with self.subTest(step):
+                self.host.http.connections = 0
+                supervisor = self.start_with(f"{step}:kill")
+                answer = supervisor.submit(self.fetch(), until=None)
+                self.assertEqual(supervisor.daemon.wait(), -signal.SIGKILL)
+                self.assertIsNotNone(answer.exception(), "an answer from a dead daemon")
+                wait_for(lambda s=supervisor: not s.footprint.processes(), "every sandbox to die")
+                self.assertEqual(self.host.http.connections, connections)
+                self.assert_restart_is_clean(supervisor)
 
 
 class Accidents(Scenario):

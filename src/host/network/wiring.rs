@@ -17,6 +17,7 @@ use super::firewall::Firewall;
 use super::lease::{Lease, LeasePool};
 use super::routing::Routing;
 use super::{LINK_PREFIX, OWN_NAMESPACE, PROXY_PORT, Unavailable};
+use crate::controls::{Step, checkpoint};
 
 const SANDBOX_LINK: &str = "eth0";
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -180,6 +181,7 @@ impl Wiring {
     /// After a failure the rules stay and the lease is never used again.
     pub fn remove(&mut self) -> anyhow::Result<()> {
         self.removed = true;
+        checkpoint(Step::RemoveLink)?;
         let name = &self.name;
         if let Some(index) = self.link_index {
             self.routing.delete_link(index).with_context(|| format!("cannot delete the link {name}"))?;
