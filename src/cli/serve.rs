@@ -38,6 +38,9 @@ pub struct Args {
     development: bool,
     #[arg(long, hide = true)]
     until_stdin_closes: bool,
+    /// A private daemon's temporary folder, which a client that was killed cannot remove
+    #[arg(long, hide = true, requires = "until_stdin_closes")]
+    remove_at_end: Option<PathBuf>,
 }
 
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
@@ -47,5 +50,10 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     }
     super::logging::start();
     let stop = if args.until_stdin_closes { Stop::WhenStdinCloses } else { Stop::OnSignal };
-    daemon::serve(config, args.development, stop).map(|()| ExitCode::SUCCESS)
+    daemon::serve(config, args.development, stop)?;
+    // After a failure it stays, since the client reads the log there.
+    if let Some(folder) = &args.remove_at_end {
+        let _ = std::fs::remove_dir_all(folder);
+    }
+    Ok(ExitCode::SUCCESS)
 }

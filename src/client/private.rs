@@ -65,6 +65,7 @@ impl PrivateDaemon {
         let child = Command::new(binary)
             .args(["serve", "--development", "--until-stdin-closes", "--socket"])
             .arg(folder.0.join("socket"))
+            .args([Path::new("--remove-at-end"), &folder.0])
             .args(config.into_iter().flat_map(|file| [Path::new("--config"), file]))
             .env("HUMANWORK_SANDBOX_ROOT", root.unwrap_or(&folder.0.join("root")))
             .stdin(Stdio::piped())

@@ -6,9 +6,13 @@ and on the host scripts/setup installs it beside the tools.
 
 import importlib.util
 import os
+import signal
 import sys
 
 from . import machine
+from .scenario import Scenario
+from .service import Argv
+from .waiting import wait_for
 
 _TOOLS_PACKAGES = machine.TOOLS / f"python/lib/python3.{sys.version_info.minor}/site-packages"
 PATHS = [str(machine.REPO / "clients/python")]
@@ -22,6 +26,17 @@ CLIENT_ENV = {"PYTHONPATH": os.pathsep.join(PATHS), "SANDBOX_SUPERVISOR_BIN": st
 # Built by `scripts/test typescript-client`.
 TYPESCRIPT = machine.REPO / "clients/typescript"
 TYPESCRIPT_BUILD = str(TYPESCRIPT / "dist/index.js")
+
+
+def assert_a_killed_client_leaves_nothing(scenario: Scenario, argv: Argv) -> None:
+    """`argv` must start a private daemon, print `ready` and wait."""
+    temporary = scenario.folder()
+    env = {"TMPDIR": str(temporary), "HUMANWORK_SANDBOX_SUPERVISOR_SOCK": str(temporary / "none")}
+    client = scenario.spawn(argv, CLIENT_ENV | env)
+    wait_for(lambda: "ready" in client.log().splitlines() or not client.running(), "the client")
+    scenario.assertTrue(list(temporary.glob("*/root")), client.log())
+    client.signal(signal.SIGKILL)
+    wait_for(lambda: not list(temporary.iterdir()), "the private daemon's folder to go")
 
 
 def first_snippet(page: str, language: str) -> str:

@@ -23,6 +23,7 @@ from harness import (
     python,
     wait_for,
 )
+from harness.clients import assert_a_killed_client_leaves_nothing
 
 MODE = [] if machine.production() else ["--development"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -203,6 +204,10 @@ class RunOnTheHost(Typed):
         self.assert_ended(done, 125, "", "all outputs are in")
         self.assertEqual((here / "out/z").read_text(), "b\n")
         self.assertEqual([file.read_text() for file in here.glob("sandbox-outputs-*/f")], ["a\n"])
+
+    def test_a_private_daemon_cleans_up_after_a_sigkill_of_the_command(self):
+        argv = [machine.binary(), "run", "--development", "--", "python3", "-c", WAIT]
+        assert_a_killed_client_leaves_nothing(self, argv)
 
     def test_a_private_daemon_leaves_nothing_and_keeps_a_named_run(self):
         temporary, lasting = self.folder(), self.folder() / "root"

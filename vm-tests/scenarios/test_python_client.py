@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from harness import MIB, Scenario, command, host_only, machine, needs, wait_for
-from harness.clients import CLIENT_ENV, first_snippet
+from harness.clients import CLIENT_ENV, assert_a_killed_client_leaves_nothing, first_snippet
 
 # isort: split
 import sandbox_supervisor as sdk
@@ -230,6 +230,11 @@ class Blocking(WithClient):
                 return sandbox.run_id
 
         self.wait_until_cancelled(self.sandbox.for_run(asyncio.run(main())), "left")
+
+    def test_a_private_daemon_cleans_up_after_a_sigkill_of_its_client(self):
+        code = "import sandbox_supervisor as sdk, time; client = sdk.Client(development=True)\n"
+        code += "client.files.write('f', b'x'); print('ready', flush=True); time.sleep(600)"
+        assert_a_killed_client_leaves_nothing(self, [sys.executable, "-c", code])
 
     @needs("/usr/lib/python3/dist-packages/matplotlib")
     def test_the_first_snippet_fetches_its_plot_from_a_private_daemon(self):

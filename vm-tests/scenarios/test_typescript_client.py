@@ -1,7 +1,13 @@
 """The TypeScript client against a real daemon."""
 
 from harness import MIB, Scenario, command, host_only, needs
-from harness.clients import CLIENT_ENV, TYPESCRIPT, TYPESCRIPT_BUILD, first_snippet
+from harness.clients import (
+    CLIENT_ENV,
+    TYPESCRIPT,
+    TYPESCRIPT_BUILD,
+    assert_a_killed_client_leaves_nothing,
+    first_snippet,
+)
 
 
 @host_only
@@ -17,6 +23,13 @@ class TypeScript(Scenario):
         script = TYPESCRIPT / "test/daemon.js"
         done = command("node", "--test-reporter=tap", script, cwd=self.folder(), env=env)
         self.assertRegex(done.stdout, r"# pass [1-9]")
+
+    def test_a_private_daemon_cleans_up_after_a_sigkill_of_its_client(self):
+        code = f"""const {{ Client }} = await import("{TYPESCRIPT_BUILD}");
+            await new Client({{ development: true }}).files.write("f", "x");
+            console.log("ready");
+            setTimeout(() => {{}}, 600_000);"""
+        assert_a_killed_client_leaves_nothing(self, ["node", "--input-type=module", "-e", code])
 
     @needs("/usr/lib/python3/dist-packages/matplotlib")
     def test_the_first_snippet_fetches_its_plot_from_a_private_daemon(self):

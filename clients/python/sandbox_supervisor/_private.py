@@ -32,18 +32,12 @@ class PrivateDaemon:
         log.touch(0o600)
         # Under root each operation has a uid of its own, which must pass through here.
         folder.chmod(0o711)
+        ending = ["--until-stdin-closes", "--remove-at-end", str(folder)]
         failure = f"cannot start a private daemon ({binary})"
         try:
             with log.open("wb") as stderr:
                 process = subprocess.Popen(
-                    [
-                        binary,
-                        "serve",
-                        "--development",
-                        "--until-stdin-closes",
-                        "--socket",
-                        self.socket,
-                    ],
+                    [binary, "serve", "--development", "--socket", self.socket, *ending],
                     env=os.environ | {"HUMANWORK_SANDBOX_ROOT": str(folder / "root")},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,

@@ -24,6 +24,15 @@ export function nothingListens(path: string): Promise<boolean> {
   });
 }
 
+/** A daemon that ended well has taken its log with it. */
+function readLog(file: string): string {
+  try {
+    return readFileSync(file, "utf8").trimEnd();
+  } catch {
+    return "";
+  }
+}
+
 export class PrivateDaemon {
   readonly #folder = mkdtempSync(resolve(tmpdir(), "sandbox-"));
   readonly socket = join(this.#folder, "socket");
@@ -36,7 +45,8 @@ export class PrivateDaemon {
     const log = openSync(logFile, "wx", 0o600);
     // Under root each operation has a uid of its own, which must pass through here.
     chmodSync(this.#folder, 0o711);
-    this.#child = spawn(binary, ["serve", "--development", "--until-stdin-closes", "--socket", this.socket], {
+    const ending = ["--until-stdin-closes", "--remove-at-end", this.#folder];
+    this.#child = spawn(binary, ["serve", "--development", "--socket", this.socket, ...ending], {
       env: { ...process.env, HUMANWORK_SANDBOX_ROOT: join(this.#folder, "root") },
       stdio: ["pipe", "ignore", log],
       // Ctrl-C is for the caller, who then needs the daemon to cancel.
@@ -47,7 +57,7 @@ export class PrivateDaemon {
       this.#child.on("error", ({ code }: NodeJS.ErrnoException) => {
         end(`${code}; put it on PATH, or name it in SANDBOX_SUPERVISOR_BIN`);
       });
-      this.#child.on("exit", () => end(`it ended\n${readFileSync(logFile, { flag: "a+" }).toString().trimEnd()}`));
+      this.#child.on("exit", () => end(`it ended\n${readLog(logFile)}`));
     }).then((why) => void (this.#failure = why));
   }
 
