@@ -232,27 +232,52 @@ impl BrowserArgs {
 #[serde(tag = "action", rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum BrowserStep {
-    Goto {
-        url: String,
-    },
-    Click {
-        selector: String,
-    },
-    WaitFor {
-        selector: String,
-    },
-    Type {
-        selector: String,
-        text: String,
-    },
+    #[non_exhaustive]
+    Goto { url: String },
+    #[non_exhaustive]
+    Click { selector: String },
+    #[non_exhaustive]
+    WaitFor { selector: String },
+    #[non_exhaustive]
+    Type { selector: String, text: String },
+    #[non_exhaustive]
     Text {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         selector: Option<String>,
     },
-    Screenshot {
-        path: ArtifactPath,
-    },
-    Pdf {
-        path: ArtifactPath,
-    },
+    #[non_exhaustive]
+    Screenshot { path: ArtifactPath },
+    #[non_exhaustive]
+    Pdf { path: ArtifactPath },
+}
+
+impl BrowserStep {
+    pub fn goto(url: impl Into<String>) -> Self {
+        Self::Goto { url: url.into() }
+    }
+
+    pub fn click(selector: impl Into<String>) -> Self {
+        Self::Click { selector: selector.into() }
+    }
+
+    pub fn wait_for(selector: impl Into<String>) -> Self {
+        Self::WaitFor { selector: selector.into() }
+    }
+
+    pub fn type_text(selector: impl Into<String>, text: impl Into<String>) -> Self {
+        Self::Type { selector: selector.into(), text: text.into() }
+    }
+
+    /// The text of the whole page, without a selector.
+    pub fn text(selector: Option<&str>) -> Self {
+        Self::Text { selector: selector.map(Into::into) }
+    }
+
+    pub fn screenshot(path: ArtifactPath) -> Self {
+        Self::Screenshot { path }
+    }
+
+    pub fn pdf(path: ArtifactPath) -> Self {
+        Self::Pdf { path }
+    }
 }

@@ -105,3 +105,18 @@ fn a_later_releases_reason_is_kept() {
 fn the_committed_schema_is_the_generated_one() {
     crate::golden::assert_matches("policy/protocol.schema.json", &format!("{:#}\n", protocol_schema()));
 }
+
+#[test]
+fn each_browser_step_is_built_as_the_wire_has_it() {
+    let path = || "out".parse().unwrap();
+    let steps = [
+        (BrowserStep::goto("http://a"), json!({"action": "goto", "url": "http://a"})),
+        (BrowserStep::click("a"), json!({"action": "click", "selector": "a"})),
+        (BrowserStep::wait_for("a"), json!({"action": "waitFor", "selector": "a"})),
+        (BrowserStep::type_text("a", "b"), json!({"action": "type", "selector": "a", "text": "b"})),
+        (BrowserStep::text(None), json!({"action": "text"})),
+        (BrowserStep::screenshot(path()), json!({"action": "screenshot", "path": "out"})),
+        (BrowserStep::pdf(path()), json!({"action": "pdf", "path": "out"})),
+    ];
+    steps.iter().for_each(|(step, wire)| assert_eq!(&json!(step), wire));
+}
