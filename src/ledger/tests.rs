@@ -98,6 +98,12 @@ fn a_later_format_is_refused() {
     assert!(format!("{error:#}").contains("it has version 2"), "{error:#}");
 }
 
+#[test]
+fn a_later_event_is_refused_for_its_version_and_not_for_its_shape() {
+    let error = Event::from_stored(r#"{"schemaVersion": 2}"#).unwrap_err();
+    assert!(format!("{error:#}").contains("is 2, and this release reads 1"), "{error:#}");
+}
+
 #[tokio::test]
 async fn a_removed_file_makes_the_ledger_unavailable() {
     let folder = tempfile::tempdir().unwrap();

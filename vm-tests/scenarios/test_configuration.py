@@ -70,6 +70,18 @@ class Mistakes(Scenario):
 
 @host_only
 class Reading(Scenario):
+    def test_a_root_of_a_later_format_is_neither_served_nor_given_a_new_key(self):
+        supervisor = self.start_supervisor()
+        supervisor.stop()
+        (supervisor.root / "format").write_text("sandbox-supervisor root 2\n")
+        key = (supervisor.root / "development.key").read_bytes()
+        self.assertNotEqual(supervisor.launch().wait(), 0)
+        rotated = cli("key", "rotate", "--config", supervisor.config_file, "--development")
+        self.assertNotEqual(rotated.returncode, 0)
+        for said in (supervisor.log(), rotated.stderr):
+            self.assertIn('has the format "sandbox-supervisor root 2"', said)
+        self.assertEqual((supervisor.root / "development.key").read_bytes(), key)
+
     def test_a_bom_and_crlf_change_nothing(self):
         supervisor = self.new_supervisor()
         for file in (supervisor.config_file, supervisor.manifest_file):

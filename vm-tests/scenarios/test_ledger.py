@@ -231,6 +231,18 @@ class OnSqlite(LedgerScenarios, Scenario):
         finally:
             away.rename(self.site.ledger.parent)
 
+    def test_a_short_outage_at_an_operations_end_only_delays_its_answer(self):
+        self.start()
+        release = threading.Event()
+        self.worker.answer = lambda sent: release.wait(120) and (200, self.worker.honest(sent))
+        call = in_background(self.gateway.run, sent := bash("true"))
+        wait_for(lambda: self.worker.dispatched, "the dispatch")
+        with self.ledger_down():
+            release.set()
+            wait_for(lambda: "ledger is unavailable" in self.gateway.service.log(), "a failure")
+        self.assert_ok(call.result())
+        self.assertEqual(self.gateway.trail(sent), ["requested", "completed"])
+
 
 @host_only
 @needs("openssl", INITDB)
