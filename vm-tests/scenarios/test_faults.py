@@ -198,7 +198,8 @@ class LinkFaults(NetworkScenario):
         self.host.http.connections = 0
 
     def start_with(self, fault):
-        return self.start_on(self.host, config=NO_POOL, env={"SANDBOX_SUPERVISOR_FAULT": fault})
+        supervisor = self.new_supervisor(**self.host.settings(config=NO_POOL))
+        return supervisor.start({"SANDBOX_SUPERVISOR_FAULT": fault})
 
     def fetch(self):
         return online(exec_argv(["curl", "-fsS", f"http://{ORIGIN}/hello.txt"]))
