@@ -8,6 +8,8 @@ from harness import MIB, Supervisor, bash, kernel, run_path, wait_for
 from .common import Options, daemon, table
 
 PARKED, IN_FLIGHT, ARTIFACT_MIB, IDLE_SECONDS, BURSTS = 8, 64, 500, 5, 3
+# A burst's threads end ten seconds after it, which is not yet idleness.
+SETTLE_SECONDS = 15
 
 
 def mib(pid: int, file: str, field: str) -> float:
@@ -58,7 +60,7 @@ def measure(_: Options) -> None:
             for sleeper, result in zip(sleepers, results, strict=True):
                 supervisor.cancel(sleeper)
                 result.result()
-        time.sleep(IDLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         ticks = cpu_ticks(supervisor.pid)
         time.sleep(IDLE_SECONDS)
         ticks = cpu_ticks(supervisor.pid) - ticks
