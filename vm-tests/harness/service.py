@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -129,12 +130,18 @@ class Unit:
         ]
         (self.drop_ins / "scenario.conf").write_text("\n".join(lines) + "\n")
         (UNIT_FOLDER / self.name).write_text(text)
+        # systemd lists the folder again only if its mtime differs, and the kernel's own stamp
+        # moves once a tick: a listing made between the two writes above would stay in use.
+        os.utime(UNIT_FOLDER, ns=(time.time_ns(), time.time_ns()))
         self.start()
 
     def start(self) -> None:
         """Whether that worked is for `running` to say."""
-        command("systemctl", "start", self.name, check=False)
-        shown = self.show("MainPID", "ControlGroup")
+        started = command("systemctl", "start", self.name, check=False)
+        shown = self.show("LoadState", "MainPID", "ControlGroup")
+        # The journal has nothing on such a unit, and it must not pass for a refusal to serve.
+        if shown["LoadState"] != "loaded":
+            raise AssertionError(f"{self.name} is {shown['LoadState']}: {started.stderr}")
         self.pid = int(shown["MainPID"])
         self.cgroup = Path("/sys/fs/cgroup" + shown["ControlGroup"]) if self.pid else None
 
