@@ -242,6 +242,22 @@ class LinkFaults(NetworkScenario):
                 self.assert_restart_is_clean(supervisor)
 
 
+class LinkFaultsOfAParkedSandbox(LinkFaults):
+    def start_with(self, fault):
+        supervisor = self.new_supervisor(**self.host.settings(config={"pool": {"min": 0}}))
+        supervisor.start({"SANDBOX_SUPERVISOR_FAULT": fault})
+        # A cold start makes the pool park one of its kind. With no link, it meets no fault.
+        self.assert_ok(supervisor.run(exec_argv(["true"], profile="online")))
+        wait_for(lambda: supervisor.metrics()["sandbox_parked"] == 1, "the pool to fill")
+        return supervisor
+
+    def test_the_fault_meets_the_parked_sandbox(self):
+        supervisor = self.start_with("RemoveLink:fail")
+        self.assert_result(supervisor.run(self.fetch()), reason="cleanup_failed")
+        self.assertEqual(supervisor.metrics()['sandbox_starts_total{start="warm"}'], 1)
+        self.assert_restart_is_clean(supervisor)
+
+
 class Accidents(Scenario):
     def hold(self, supervisor):
         """Starts an operation, and returns the function that lets it finish and checks it."""
