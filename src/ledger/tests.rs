@@ -62,6 +62,22 @@ fn only_a_lost_answer_can_be_followed_by_another() {
     }
 }
 
+/// The gateway tries again after a commit that may have succeeded unseen.
+#[test]
+fn an_end_that_is_recorded_twice_makes_one_event() {
+    let (_folder, mut database) = open();
+    let database = &mut *database;
+    for (id, end) in [("done", completed()), ("lost", failure(ErrorCode::WorkerUnavailable, true))] {
+        let request = request("r", id, Some("a"));
+        events::begin(database, request.clone()).unwrap();
+        let mut finish = || {
+            assert_eq!(events::finish(database, request.subject.clone(), end.clone()).unwrap(), end);
+            events::latest(database, &request.subject.key()).unwrap().unwrap().seq
+        };
+        assert_eq!(finish(), finish());
+    }
+}
+
 #[test]
 fn a_run_keeps_its_host_and_a_new_one_joins_its_source() {
     let (_folder, mut database) = open();
