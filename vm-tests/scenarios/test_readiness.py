@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import stat
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from harness import (
     host_only,
     kernel,
     python,
+    slow,
 )
 
 ORDINARY_USER = "nobody" if os.geteuid() == 0 else None
@@ -83,6 +85,17 @@ class NoGo(Scenario):
                     self.assert_refused(supervisor.post(request), 503, "host_not_ready")
                 self.assertEqual(list(supervisor.root.rglob("mark")), [])
                 self.assertEqual(supervisor.footprint.processes(), [])
+
+    @slow
+    def test_health_gives_up_on_a_daemon_that_does_not_answer(self):
+        supervisor = self.start_supervisor()
+        supervisor.daemon.signal(signal.SIGSTOP)
+        try:
+            asked = supervisor.cli("health")
+        finally:
+            supervisor.daemon.signal(signal.SIGCONT)
+        self.assertEqual((asked.returncode, asked.stdout), (1, ""))
+        self.assertIn(f"{supervisor.socket}: it did not answer within a minute", asked.stderr)
 
 
 class Development(Scenario):
