@@ -193,12 +193,14 @@ class Faults(Scenario):
 class LinkFaults(NetworkScenario):
     """The two steps that only proxy-only has. The origin's count shows whether a payload ran."""
 
+    config = NO_POOL
+
     def setUp(self):
         require_controls(self)
         self.host.http.connections = 0
 
     def start_with(self, fault):
-        supervisor = self.new_supervisor(**self.host.settings(config=NO_POOL))
+        supervisor = self.new_supervisor(**self.host.settings(config=self.config))
         return supervisor.start({"SANDBOX_SUPERVISOR_FAULT": fault})
 
     def fetch(self):
@@ -218,6 +220,7 @@ class LinkFaults(NetworkScenario):
         self.assertEqual((self.host.http.connections, self.host.leftovers()), (0, []))
         self.assertIn('"0 in use', json.dumps(supervisor.health()))
         self.assert_ok(supervisor.run(self.fetch()), stdout="hello\n")
+        self.assert_restart_is_clean(supervisor)
 
     def test_a_lease_whose_link_could_not_be_removed_keeps_its_rules_and_is_not_used_again(self):
         supervisor = self.start_with("RemoveLink:fail")
@@ -243,9 +246,10 @@ class LinkFaults(NetworkScenario):
 
 
 class LinkFaultsOfAParkedSandbox(LinkFaults):
+    config = {"pool": {"min": 0}}
+
     def start_with(self, fault):
-        supervisor = self.new_supervisor(**self.host.settings(config={"pool": {"min": 0}}))
-        supervisor.start({"SANDBOX_SUPERVISOR_FAULT": fault})
+        supervisor = super().start_with(fault)
         # A cold start makes the pool park one of its kind. With no link, it meets no fault.
         self.assert_ok(supervisor.run(exec_argv(["true"], profile="online")))
         wait_for(lambda: supervisor.metrics()["sandbox_parked"] == 1, "the pool to fill")
