@@ -116,7 +116,11 @@ async fn act(action: Action) -> anyhow::Result<()> {
         Action::Get { path, target, place } => get(&place.files().await?, &path, &target).await,
         Action::Ls { path, json, place } => {
             let artifacts = listed(&place.files().await?, path.as_ref()).await?;
-            if json { print_json(&ArtifactList { artifacts, skipped: Vec::new() }) } else { print(table(&artifacts)) }
+            if json {
+                print_json(&ArtifactList { artifacts, nodes: Vec::new(), skipped: Vec::new() })
+            } else {
+                print(table(&artifacts))
+            }
         }
         Action::Rm { all: true, place, .. } => Ok(place.run().await?.delete().await?),
         Action::Rm { paths, recursive, place, .. } => {

@@ -136,7 +136,7 @@ impl Output {
         match (self.on_cap, &self.forward) {
             (OnOutputCap::Truncate, Some(_)) => STREAMED_TAIL_MAX_BYTES.min(self.cap / 2),
             (OnOutputCap::Truncate, None) => self.cap - self.cap / 2,
-            (OnOutputCap::Kill, _) => 0,
+            (_, _) => 0,
         }
     }
 
@@ -160,7 +160,7 @@ impl Output {
                 sink.window.push(late, 0, tail_bytes as usize);
             }
             (None, OnOutputCap::Truncate) => sink.window.push(bytes, head_max as usize, tail_bytes as usize),
-            (None, OnOutputCap::Kill) => {
+            (None, _) => {
                 sink.window.push(early, head_max as usize, 0);
                 sink.window.pushed += late.len() as u64;
             }
@@ -173,7 +173,7 @@ impl Output {
         let (own, other) = (&self.sinks[index].window, &self.sinks[1 - index].window);
         let shared = if self.forward.is_some() { self.tail_bytes() } else { self.cap };
         match self.on_cap {
-            OnOutputCap::Kill => own.head.len() as u64,
+            OnOutputCap::Kill | OnOutputCap::Store => own.head.len() as u64,
             OnOutputCap::Truncate => (shared / 2).max(shared.saturating_sub(other.pushed)),
         }
     }
@@ -187,7 +187,7 @@ impl Output {
             let head_bytes = match (self.on_cap, &self.forward) {
                 (_, Some(_)) => 0,
                 (OnOutputCap::Truncate, None) => budget / 2,
-                (OnOutputCap::Kill, None) => budget,
+                (_, None) => budget,
             };
             let (rest, cut) = std::mem::take(&mut sink.window).cut(budget, head_bytes);
             cuts[index] = cut.map(|cut| sink.sent + cut as u64);

@@ -79,7 +79,7 @@ impl<'a> Batch<'a> {
         let _ = checkpoint(Step::Index);
         let stored = self.files.into_iter().map(|(path, Added { mut blob, bytes, hash, executable })| {
             blob.indexed = true;
-            Artifact { path, bytes, hash, executable }
+            Artifact { path, bytes, hash, executable, attributes: Default::default() }
         });
         let stored = stored.collect();
         self.store.purge_garbage(&replaced);

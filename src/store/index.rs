@@ -202,6 +202,7 @@ pub fn stored(row: &Row) -> rusqlite::Result<Stored> {
         bytes: count(row, 2)?,
         hash: row.get::<_, String>(3)?.try_into().map_err(damaged(3))?,
         executable: row.get(4)?,
+        attributes: Default::default(),
     };
     Ok(Stored { blob: row.get(0)?, artifact })
 }

@@ -90,7 +90,7 @@ impl Store {
                 other => other,
             })
         })?;
-        Ok(Artifact { path: path.clone(), bytes, hash, executable })
+        Ok(Artifact { path: path.clone(), bytes, hash, executable, attributes: Default::default() })
     }
 
     /// Removes an entry of any kind, and all that is in it.
@@ -184,7 +184,13 @@ fn hash(file: &File, stat: &FileStat) -> io::Result<Digest> {
 }
 
 fn describe(path: ArtifactPath, stat: &FileStat, hash: Digest) -> Artifact {
-    Artifact { path, bytes: stat.st_size.cast_unsigned(), hash, executable: stat.st_mode & 0o111 != 0 }
+    Artifact {
+        path,
+        bytes: stat.st_size.cast_unsigned(),
+        hash,
+        executable: stat.st_mode & 0o111 != 0,
+        attributes: Default::default(),
+    }
 }
 
 /// Reads each inode once, and no more holes than the quota has bytes, so the quota bounds its work.

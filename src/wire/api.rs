@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    ApiError, Artifact, Digest, Encoding, Network, OpId, OperationResult, OrgId, RunId, SandboxPath, Skipped,
+    ApiError, Artifact, Digest, Encoding, Network, Node, OpId, OperationResult, OrgId, RunId, SandboxPath, Skipped,
     Unenforced, json,
 };
 
@@ -186,7 +186,9 @@ pub struct OpStatus {
 #[non_exhaustive]
 pub struct ArtifactList {
     pub artifacts: Vec<Artifact>,
-    /// The entries of a state that are not listed, such as symlinks, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<Node>,
+    /// The entries of a state that are not listed, such as sockets, and why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
 }

@@ -117,6 +117,12 @@ pub struct ExecArgs {
     /// Mounts the run's lasting folder at `/workspace/state`, with `HOME` inside it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state: Option<bool>,
+    /// Allows all that the profile approves, besides `allowedExecutables`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow_all: Option<bool>,
+    /// Makes standard error the same pipe as standard output, so that their lines keep their order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub merge_streams: Option<bool>,
 }
 
 impl ExecArgs {
@@ -148,6 +154,8 @@ pub enum OnOutputCap {
     Kill,
     /// Keep the start and the end, and let the program finish.
     Truncate,
+    /// Deliver the start, and store the rest as `.overflow/{id}/stdout` or `stderr`, within the output quota.
+    Store,
 }
 
 /// A stored file or folder: a path in this run, or one with another name or from another run.

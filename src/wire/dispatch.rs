@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{
     ApiError, ArtifactPath, ArtifactReadArgs, ArtifactWriteArgs, BrowserArgs, BrowserStep, CorrelationId, Digest,
-    Encoding, ErrorCode, ExecArgs, OpId, OpKey, OrgId, READ_MAX_BYTES, RunId, RunKey, SandboxPath, json,
+    Encoding, ErrorCode, ExecArgs, OpId, OpKey, OrgId, READ_MAX_BYTES, RunId, RunKey, SandboxPath, check_expiry, json,
 };
 
 pub const BODY_MAX_BYTES: usize = 8 << 20;
@@ -117,6 +117,9 @@ pub struct Dispatch {
     pub timeout_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stdio_max_bytes: Option<u64>,
+    /// From now on, the run expires this long after its last use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_expire_seconds: Option<u64>,
     pub network: Network,
     #[schemars(length(max = ALLOWED_EXECUTABLES_MAX))]
     pub allowed_executables: Vec<SandboxPath>,
@@ -141,6 +144,7 @@ struct Fields {
     args: Map<String, Value>,
     timeout_ms: Option<u64>,
     stdio_max_bytes: Option<u64>,
+    run_expire_seconds: Option<u64>,
     network: Network,
     allowed_executables: Vec<SandboxPath>,
 }
@@ -156,6 +160,7 @@ impl Dispatch {
             operation: operation.into(),
             timeout_ms: None,
             stdio_max_bytes: None,
+            run_expire_seconds: None,
             network: Network::Off,
             allowed_executables: Vec::new(),
         }
@@ -188,6 +193,7 @@ impl Dispatch {
             operation,
             timeout_ms: fields.timeout_ms,
             stdio_max_bytes: fields.stdio_max_bytes,
+            run_expire_seconds: fields.run_expire_seconds,
             network: fields.network,
             allowed_executables: fields.allowed_executables,
         };
@@ -205,6 +211,7 @@ impl Dispatch {
 
     fn check(&self) -> Result<(), ApiError> {
         require(self.timeout_ms != Some(0), "timeoutMs", "must be at least 1")?;
+        check_expiry("runExpireSeconds", self.run_expire_seconds)?;
         let listed = &self.allowed_executables;
         require(listed.len() <= ALLOWED_EXECUTABLES_MAX, "allowedExecutables", "must hold at most 8192 paths")?;
         if let Some(index) = listed.iter().position(SandboxPath::is_glob) {
@@ -288,6 +295,8 @@ fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
     for (field, path) in [("args.stdoutTo", &args.stdout_to), ("args.stderrTo", &args.stderr_to)] {
         path.iter().try_for_each(|path| check_writable(field, path))?;
     }
+    let has_stderr = args.merge_streams != Some(true);
+    require(has_stderr || args.stderr_to.is_none(), "args.stderrTo", "cannot be given with mergeStreams")?;
     if let (Some(out), Some(err)) = (&args.stdout_to, &args.stderr_to) {
         let apart = !out.is_within(err.as_str()) && !err.is_within(out.as_str());
         require(apart, "args.stderrTo", "must be another file than stdoutTo")?;

@@ -5,8 +5,10 @@ mod args;
 mod digest;
 mod dispatch;
 mod error;
+mod files;
 mod id;
 pub(crate) mod json;
+mod name;
 mod openapi;
 mod path;
 #[cfg(all(test, feature = "appliance"))]
@@ -20,7 +22,9 @@ pub use args::*;
 pub use digest::*;
 pub use dispatch::*;
 pub use error::*;
+pub use files::*;
 pub use id::*;
+pub use name::*;
 #[cfg(feature = "appliance")]
 pub(crate) use openapi::*;
 pub use path::*;

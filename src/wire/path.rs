@@ -6,6 +6,10 @@ const PATH_MAX_BYTES: usize = 4000;
 const NAME_MAX_BYTES: usize = 255;
 /// The folder of a run's store that holds each operation's logs.
 pub const LOGS_FOLDER: &str = ".logs";
+/// Holds, by operation, the outputs of one that did not end `ok`.
+pub const PARTIAL_FOLDER: &str = ".partial";
+/// Holds, by operation, what `onOutputCap: "store"` did not deliver of `stdout` and `stderr`.
+pub const OVERFLOW_FOLDER: &str = ".overflow";
 
 fn check_components(relative: &str) -> Result<(), &'static str> {
     if relative.len() > PATH_MAX_BYTES {
@@ -17,7 +21,7 @@ fn check_components(relative: &str) -> Result<(), &'static str> {
     relative.split('/').try_for_each(|name| match name {
         "" => Err("must not be empty, or have a doubled or trailing slash"),
         "." | ".." => Err("must not hold `.` or `..`"),
-        _ if name.len() > NAME_MAX_BYTES => Err("must not hold a name longer than 255 bytes"),
+        _ if super::unescape_name(name).len() > NAME_MAX_BYTES => Err("must not hold a name longer than 255 bytes"),
         _ => Ok(()),
     })
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    ArtifactPath, CorrelationId, Digest, Encoding, LimitHit, Network, OpId, OrgId, Reason, RunId, SkipReason, Status,
+    Artifact, CorrelationId, Digest, Encoding, LimitHit, Network, OpId, OrgId, Reason, RunId, SkipReason, Status,
     Unenforced,
 };
 
@@ -229,16 +229,6 @@ pub struct EgressRecord {
     pub reason: Option<String>,
     pub bytes_up: u64,
     pub bytes_down: u64,
-}
-
-/// A stored file.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Artifact {
-    pub path: ArtifactPath,
-    pub bytes: u64,
-    pub hash: Digest,
-    pub executable: bool,
 }
 
 /// An entry of `payload.skipped`: an output that was not collected, and why.

@@ -41,6 +41,7 @@ open_set!(
         SandboxSetupFailed = "sandbox_setup_failed",
         HandlerFailed = "handler_failed",
         StoreFull = "store_full",
+        HostOutOfMemory = "host_out_of_memory",
         SupervisorStopped = "supervisor_stopped",
         UnknownOp = "unknown_op",
         UnknownProfile = "unknown_profile",
@@ -88,6 +89,7 @@ open_set!(
         Logs = "logs",
         State = "state",
         Stdio = "stdio",
+        Shm = "shm",
     }
 );
 
