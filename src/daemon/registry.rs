@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 
 use crate::sandbox::{Control, Interruption};
-use crate::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey};
+use crate::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey, RunKey};
 
 const REPEAT_WINDOW: Duration = Duration::from_secs(600);
 const EARLY_CANCEL_WINDOW: Duration = Duration::from_secs(60);
@@ -27,6 +27,8 @@ type Pattern = (u64, Option<u64>, Option<u64>);
 
 /// An operation that is queued or running.
 pub struct Live {
+    pub key: OpKey,
+    pub arrived: Instant,
     pub control: Arc<Control>,
     /// Tells a queued operation that `control` has news.
     pub interrupted: Notify,
@@ -154,7 +156,16 @@ impl Registry {
         }
         let (accepted, control) = (accept()?, Arc::new(Control::new().map_err(|_| crowded())?));
         let (interrupted, is_running, result) = (Notify::new(), AtomicBool::new(false), watch::Sender::new(None));
-        let live = Arc::new(Live { control, interrupted, is_running, result, print, dispatch });
+        let live = Arc::new(Live {
+            key: key.clone(),
+            arrived: now,
+            control,
+            interrupted,
+            is_running,
+            result,
+            print,
+            dispatch,
+        });
         let [id, org, run] = print;
         for pattern in [(id, Some(org), Some(run)), (id, Some(org), None), (id, None, Some(run)), (id, None, None)] {
             if tables.early_cancels.remove(&pattern).is_some() {
@@ -219,6 +230,11 @@ impl Registry {
         }
     }
 
+    /// Whether an operation of the run is queued or running.
+    pub fn is_busy(&self, run: &RunKey) -> bool {
+        self.tables.lock().live.values().any(|live| live.key.run == *run)
+    }
+
     pub fn live(&self) -> Vec<Arc<Live>> {
         self.tables.lock().live.values().cloned().collect()
     }
@@ -227,7 +243,6 @@ impl Registry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::RunKey;
 
     fn key(org: &str, id: &str) -> OpKey {
         OpKey::new(RunKey::new(org.parse().unwrap(), "run".parse().unwrap()), id.parse().unwrap())
