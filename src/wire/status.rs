@@ -89,7 +89,6 @@ open_set!(
         Logs = "logs",
         State = "state",
         Stdio = "stdio",
-        Shm = "shm",
     }
 );
 
