@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderName, HeaderValue, Method, header};
+use axum::http::{HeaderName, HeaderValue, Method, Uri, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, delete, get};
+use axum::routing::{MethodRouter, delete, get, put};
 use axum::{Router, handler::Handler};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -97,7 +97,16 @@ where
             list.route(&format!("{RUN}/{folder}/{{*path}}"), one_file.clone())
         })
         .route(&format!("{RUN}/usage"), get(handler.clone()))
+        .route(&format!("{RUN}/expiry"), put(handler.clone()))
         .route(RUN, delete(handler))
+}
+
+/// A request's query with its `?`, encoded anew. The supervisor judges what it says.
+pub fn query_of(uri: &Uri) -> Result<String, ApiError> {
+    let Some(query) = uri.query().filter(|query| !query.is_empty()) else { return Ok(String::new()) };
+    let pairs: Vec<(String, String)> =
+        serde_urlencoded::from_str(query).map_err(|error| ApiError::invalid("query", error))?;
+    Ok(format!("?{}", serde_urlencoded::to_string(pairs).map_err(|error| ApiError::invalid("query", error))?))
 }
 
 /// A request for a run's files. Its route is built anew from checked parts, so no hop can read it another way.
@@ -105,8 +114,8 @@ pub struct FileRequest {
     pub run: RunKey,
     pub method: Method,
     pub route: String,
-    /// Of an upload.
-    pub length: Option<HeaderValue>,
+    length: Option<HeaderValue>,
+    names_an_entry: bool,
 }
 
 impl FileRequest {
@@ -114,21 +123,21 @@ impl FileRequest {
         let (run, method) = (params.run()?, request.method().clone());
         let mut segments = request.uri().path().split('/').skip(RUN.split('/').count());
         let mut route = segments.next().into_iter().fold(run_route(&run), |route, folder| route + "/" + folder);
-        if segments.next().is_some() {
+        let names_an_entry = segments.next().is_some();
+        if names_an_entry {
             route = format!("{route}/{}", escaped(&params.get::<ArtifactPath>("path")?));
         }
-        let is_upload = method == Method::PUT;
-        match request.uri().query().filter(|_| is_upload).unwrap_or_default() {
-            "" | "executable=false" => {}
-            "executable=true" => route += "?executable=true",
-            _ => return Err(ApiError::invalid("executable", "is the only parameter, and must be `true` or `false`")),
-        }
-        let length = request.headers().get(header::CONTENT_LENGTH).filter(|_| is_upload).cloned();
-        Ok(Self { run, method, route, length })
+        route += &query_of(request.uri())?;
+        let length = request.headers().get(header::CONTENT_LENGTH).filter(|_| method == Method::PUT).cloned();
+        Ok(Self { run, method, route, length, names_an_entry })
+    }
+
+    pub fn has_body(&self) -> bool {
+        self.method == Method::PUT
     }
 
     pub fn is_upload(&self) -> bool {
-        self.method == Method::PUT
+        self.has_body() && self.names_an_entry
     }
 
     pub fn timeout(&self) -> Duration {

@@ -90,7 +90,9 @@ pub async fn frees_space(gateway: &Gateway, org: &Org) -> bool {
 pub fn store_limit(gateway: &Gateway, org: &Org) -> ApiError {
     gateway.metrics.limited(&org.id, "store");
     let most = org.allowance.store_max_bytes;
-    ApiError::new(ErrorCode::OrgLimit, format!("the org may store {most} bytes (storeMaxBytes); delete files or runs"))
+    let message =
+        format!("the org may store {most} bytes (storeMaxBytes); delete runs, which `sandbox-supervisor runs` lists");
+    ApiError { is_lasting: true, ..ApiError::new(ErrorCode::OrgLimit, message) }
 }
 
 /// An upload's claim on the org's store, until a measurement has counted it.
@@ -156,11 +158,14 @@ pub async fn serve(
         tenant.must_be(&file.run.org)?;
         gateway.authority.clearance()?;
         let lane = tenant.org.requests.enter().await?;
-        if !file.is_upload() {
+        if !file.has_body() {
             return Ok::<_, ApiError>(Transfer { host: gateway.host_of(&file.run).await?, file, claim: None, lane });
         }
-        let claim = Claim::take(&gateway, &tenant.org, length.unwrap_or(0)).await?;
-        Ok(Transfer { host: Some(gateway.place(&file.run).await?), file, claim: Some(claim.into()), lane })
+        let claim = match file.is_upload() {
+            true => Some(Claim::take(&gateway, &tenant.org, length.unwrap_or(0)).await?.into()),
+            false => None,
+        };
+        Ok(Transfer { host: Some(gateway.place(&file.run).await?), file, claim, lane })
     };
     match prepared.await {
         Ok(transfer) => gateway.detach(forward(gateway.clone(), transfer, request)).await?,
@@ -170,19 +175,15 @@ pub async fn serve(
 
 async fn forward(gateway: Arc<Gateway>, transfer: Transfer, request: Request) -> Result<Response, ApiError> {
     let Transfer { file, host, claim, lane } = transfer;
-    let body = claim.as_ref().map(Arc::downgrade).map_or_else(
-        || whole(""),
-        |claim| {
-            let mut seen = 0;
-            streamed(request.into_body().into_data_stream().map(move |piece| {
-                let piece = piece?;
-                seen += piece.len() as u64;
-                // Once the host has answered the claim is gone, and the rest is only being drained.
-                let fits = claim.upgrade().is_none_or(|claim| claim.raise_to(seen));
-                fits.then_some(piece).ok_or_else(|| BoxError::from("the upload passed the org's store limit"))
-            }))
-        },
-    );
+    let (weak_claim, mut seen) = (claim.as_ref().map(Arc::downgrade).unwrap_or_default(), 0);
+    let pieces = request.into_body().into_data_stream().map(move |piece| {
+        let piece = piece?;
+        seen += piece.len() as u64;
+        // Once the host has answered the claim is gone, and the rest is only being drained.
+        let fits = weak_claim.upgrade().is_none_or(|claim| claim.raise_to(seen));
+        fits.then_some(piece).ok_or_else(|| BoxError::from("the upload passed the org's store limit"))
+    });
+    let body = if file.has_body() { streamed(pieces) } else { whole("") };
     let request = gateway.workers.request_at(file.method.clone(), &file.route, &file.run, host.as_deref());
     let answer = gateway.workers.send(file.with_length(request), body, file.timeout()).await;
     if let Some(host) = host.filter(|_| !file.method.is_safe()) {

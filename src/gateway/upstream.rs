@@ -76,7 +76,7 @@ impl Refusal {
             | ErrorCode::StoreFull
             | ErrorCode::CutoverMissing => {
                 let field = error.field.as_deref().map(sanitised);
-                Self { error: ApiError { code, message: sanitised(&error.message), field }, dispatched: false }
+                Self { error: ApiError { field, ..ApiError::new(code, sanitised(&error.message)) }, dispatched: false }
             }
             ErrorCode::AtCapacity => Self::new(code, "the host is at capacity; try again", false),
             ErrorCode::HostNotReady => Self::new(code, "the host is not ready; try again", false),

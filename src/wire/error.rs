@@ -71,17 +71,21 @@ pub struct ApiError {
     pub code: ErrorCode,
     pub message: String,
     pub field: Option<String>,
+    /// A limit that waiting does not lift, so the answer has no `Retry-After`.
+    #[serde(skip)]
+    pub(crate) is_lasting: bool,
 }
 
 impl ApiError {
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), field: None }
+        Self { code, message: message.into(), field: None, is_lasting: false }
     }
 
     /// An `invalid_request` that names the field and the rule.
     pub(crate) fn invalid(field: impl Into<String>, rule: impl std::fmt::Display) -> Self {
         let field = field.into();
-        Self { code: ErrorCode::InvalidRequest, message: format!("{field}: {rule}"), field: Some(field) }
+        let message = format!("{field}: {rule}");
+        Self { field: Some(field), ..Self::new(ErrorCode::InvalidRequest, message) }
     }
 }
 

@@ -154,7 +154,7 @@ async fn files(State(worker): Shared, params: Params, request: Request) -> Resul
         Ok(file) => file,
         Err(error) => return Ok(edge::refuse(request, error)),
     };
-    let body = if file.is_upload() { streamed(request.into_body().into_data_stream()) } else { whole("") };
+    let body = if file.has_body() { streamed(request.into_body().into_data_stream()) } else { whole("") };
     let request = file.with_length(worker.supervisor.request(file.method.clone(), &file.route));
     Ok(relay(worker.supervisor.send(request, body, file.timeout()).await?, ()))
 }
