@@ -1,18 +1,15 @@
-//! The bounds on what is admitted: memory for requests and results, the queue, running operations and the disk promised to them.
+//! The bounds on what is admitted: memory for requests and results, the queue and running operations.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
-use nix::sys::statvfs::statvfs;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::config::Config;
-use crate::host::Host;
 use crate::http::holding;
 use crate::policy::admission::Admitted;
-use crate::policy::manifest::Handler;
-use crate::wire::{ApiError, ErrorCode, READ_MAX_BYTES};
+use crate::wire::{ApiError, ErrorCode};
 
 /// A repeat holds its connection until the operation ends, even if its caller has left.
 const WAITING_REPEATS_MAX: usize = 1024;
@@ -25,13 +22,11 @@ pub struct Capacity {
     /// Queued and running together.
     places: Arc<Semaphore>,
     running: Arc<Semaphore>,
-    disk_mib: Arc<Semaphore>,
-    disk_max_mib: u32,
 }
 
 /// The right to run.
 pub struct Turn {
-    _held: [Option<OwnedSemaphorePermit>; 2],
+    _held: Option<OwnedSemaphorePermit>,
 }
 
 /// A result's part of the total.
@@ -51,22 +46,17 @@ fn at_capacity(what: &str) -> ApiError {
 }
 
 impl Capacity {
-    pub fn new(config: &Config, host: &Host) -> anyhow::Result<Self> {
-        let (admission, disk) = (&config.admission, statvfs(&host.root.runs())?);
-        let promisable_mib = ((disk.blocks() * disk.fragment_size()) >> 20).saturating_mul(config.disk.overcommit);
-        // Without quotas nothing is promised.
-        let disk_max_mib = host.quotas.as_ref().map_or(0, |_| u32::try_from(promisable_mib).unwrap_or(u32::MAX));
+    pub fn new(config: &Config) -> Self {
+        let admission = &config.admission;
         let semaphore = |permits| Arc::new(Semaphore::new(permits));
-        Ok(Self {
+        Self {
             repeats: semaphore(WAITING_REPEATS_MAX),
             request_bytes: semaphore(admission.max_request_bytes),
             result_bytes: Arc::default(),
             result_max_bytes: admission.max_request_bytes.saturating_add(admission.result_cache_bytes),
             places: semaphore(admission.max_concurrent + admission.max_queued),
             running: semaphore(admission.max_concurrent),
-            disk_mib: semaphore(disk_max_mib as usize),
-            disk_max_mib,
-        })
+        }
     }
 
     /// Adds `bytes` to what one request holds.
@@ -98,15 +88,8 @@ impl Capacity {
         Arc::clone(&self.repeats).try_acquire_owned().map_err(|_| at_capacity("too many repeats are waiting"))
     }
 
-    /// First come, first served. An operation whose quotas exceed the whole disk runs alone.
-    pub async fn turn(&self, admitted: &Admitted) -> Turn {
-        let writable_bytes = match admitted.kind.handler {
-            Handler::ArtifactRead => 0,
-            Handler::ArtifactWrite => 2 * READ_MAX_BYTES,
-            Handler::ExecArgv | Handler::BrowserAction => admitted.limits.workspace_max_bytes,
-        };
-        let promised_mib = writable_bytes.div_ceil(1 << 20).min(self.disk_max_mib.into()) as u32;
-        let disk = Arc::clone(&self.disk_mib).acquire_many_owned(promised_mib).await.ok();
-        Turn { _held: [disk, Arc::clone(&self.running).acquire_owned().await.ok()] }
+    /// First come, first served.
+    pub async fn turn(&self, _: &Admitted) -> Turn {
+        Turn { _held: Arc::clone(&self.running).acquire_owned().await.ok() }
     }
 }

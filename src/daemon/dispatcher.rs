@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::capacity::Turn;
+use super::disk::Berth;
 use super::registry::{Known, Live, Registered};
 use super::stream::{self, Lines};
 use super::{Daemon, to_json};
@@ -34,7 +35,7 @@ struct Ticket {
 }
 
 /// All that is given back before the caller gets its answer, so that its next dispatch finds room.
-type Holdings = (Turn, OwnedSemaphorePermit, Option<OwnedSemaphorePermit>);
+type Holdings = (Berth, Turn, OwnedSemaphorePermit, Option<OwnedSemaphorePermit>);
 
 impl Daemon {
     /// `memory` is the request's share of `maxRequestBytes`. The operation goes on if the caller leaves.
@@ -112,12 +113,13 @@ impl Daemon {
         memory: Option<OwnedSemaphorePermit>,
     ) {
         let arrived = Instant::now();
+        let wait = async { (self.disk.berth(&ticket.admitted).await, self.capacity.turn(&ticket.admitted).await) };
         let turn = tokio::select! {
             biased;
             () = live.interrupted.notified() => None,
-            turn = self.capacity.turn(&ticket.admitted) => Some(turn),
+            turn = wait => Some(turn),
         };
-        let Some(turn) = turn else {
+        let Some((berth, turn)) = turn else {
             drop(ticket);
             let verdict = Verdict::from(live.control.seal().unwrap_or(Interruption::Shutdown));
             return self.publish(&live, &submitted, verdict.into(), Timings::after_queue(arrived.elapsed()));
@@ -126,7 +128,8 @@ impl Daemon {
         let Ticket { admitted, state, place } = ticket;
         let job = Job { submitted, admitted, control: Arc::clone(&live.control), state, queued: arrived.elapsed() };
         let control = Arc::clone(&live.control);
-        let mut running = tokio::task::spawn_blocking(move || self.run(&live, job, forward, (turn, place, memory)));
+        let mut running =
+            tokio::task::spawn_blocking(move || self.run(&live, job, forward, (berth, turn, place, memory)));
         while tokio::time::timeout(Watchdog::PERIOD, &mut running).await.is_err() {
             control.enforce();
         }

@@ -1,6 +1,7 @@
 //! The supervisor: its server, registry and pool.
 
 mod capacity;
+mod disk;
 mod dispatcher;
 mod files;
 mod metrics;
@@ -43,6 +44,7 @@ struct Daemon {
     readiness: readiness::Readiness,
     registry: registry::Registry,
     capacity: capacity::Capacity,
+    disk: disk::Disk,
     pool: Arc<pool::Pool>,
     metrics: metrics::Metrics,
     is_draining: AtomicBool,
@@ -77,7 +79,8 @@ impl Daemon {
         let pool = pool::Pool::start(Arc::clone(&services), &config, readiness.obstacle().is_none())?;
         Ok(Arc::new(Self {
             registry: registry::Registry::new(config.admission.result_cache_bytes),
-            capacity: capacity::Capacity::new(&config, &host)?,
+            capacity: capacity::Capacity::new(&config),
+            disk: disk::Disk::new(&config, &host)?,
             metrics: metrics::Metrics::default(),
             is_draining: AtomicBool::new(false),
             has_worked: Notify::new(),

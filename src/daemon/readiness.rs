@@ -48,6 +48,19 @@ fn prove(builder: &Builder) -> Proof {
     Proof { obstacle: (!names.is_empty()).then(|| names.join(", ")), checks, at: Instant::now() }
 }
 
+fn log_change(before: Option<String>, proof: &Proof) {
+    match &proof.obstacle {
+        now if *now == before => {}
+        None => tracing::info!(was = before, "GO again"),
+        Some(obstacle) => {
+            tracing::error!("NO_GO: {obstacle}");
+            for check in proof.checks.iter().filter(|check| !check.ok) {
+                tracing::warn!(check = check.name, fix = check.fix, "{}", check.detail);
+            }
+        }
+    }
+}
+
 impl Readiness {
     pub fn prove(builder: &Builder) -> Self {
         Self { proof: Mutex::new(prove(builder)), proving: Mutex::new(()) }
@@ -68,6 +81,7 @@ impl Readiness {
         };
         if is_old || (was_ready && !builder.host.assets.are_intact()) {
             let proof = prove(builder);
+            log_change(self.obstacle(), &proof);
             *self.proof.lock() = proof;
         }
     }
