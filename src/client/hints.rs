@@ -5,11 +5,17 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::wire::{Dispatch, LimitHit, Network, OperationResult, ProfileView, Reason, SandboxPath};
+use super::outcome::in_payload;
+use crate::wire::{
+    Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, Reason, SandboxPath, Skipped,
+};
 
 /// How much of the end of stderr a guess looks at.
 pub(super) const STDERR_TAIL_BYTES: usize = 4096;
 const EGRESS_HINTS_MAX: usize = 5;
+const PARTIAL_NAMES_MAX: usize = 5;
+/// A size is rounded down to a multiple of this, which is not the profile's doing.
+const SIZE_STEP: u64 = 64 << 10;
 const REFUSED_SIGNS: [&str; 2] = ["Permission denied", "EACCES"];
 const OFFLINE_SIGNS: [&str; 7] = [
     "Temporary failure in name resolution",
@@ -47,7 +53,13 @@ pub(super) fn explain(
     profile: Option<&ProfileView>,
     stderr: &str,
 ) -> Vec<Hint> {
-    let facts = result.limits_hit.iter().filter_map(|limit| limit_hit(result, limit)).chain(refused_egress(result));
+    let facts = result.limits_hit.iter().filter_map(|limit| limit_hit(result, limit));
+    let facts = facts
+        .chain(dispatch.into_iter().flat_map(|sent| lowered(result, sent)))
+        .chain(killed_processes(result))
+        .chain(refused_egress(result))
+        .chain(in_payload(result, "skipped").iter().map(skipped).collect::<Vec<_>>())
+        .chain(partial(result));
     let guesses = [dispatch.and_then(|sent| refused_program(result, sent, profile, stderr)), offline(result, stderr)];
     let guesses = guesses.into_iter().flatten().map(|text| Hint { text, guess: true });
     facts.map(|text| Hint { text, guess: false }).chain(guesses).collect()
@@ -64,12 +76,54 @@ fn limit_hit(result: &OperationResult, limit: &LimitHit) -> Option<String> {
         LimitHit::Output => (quota, "/workspace/output is full", "workspaceOutputMaxBytes"),
         LimitHit::Logs => (quota, "/workspace/logs is full", "workspaceLogsMaxBytes"),
         LimitHit::State => (quota, "/workspace/state is full", "stateMaxBytes"),
+        LimitHit::Shm => (quota, "/dev/shm is full", "shmMaxBytes"),
+        LimitHit::Stdio if !result.truncated => return None,
         LimitHit::Stdio if result.was_streamed() => (Reason::OutputCapExceeded, "output was cut", "streamMaxBytes"),
         LimitHit::Stdio => (Reason::OutputCapExceeded, "output was cut", "stdioMaxBytes"),
         LimitHit::Other(name) => return Some(format!("the limit {name} was reached")),
     };
     let advice = format!("{what}; use less, or raise {key} (profile {})", result.profile);
     (result.reason != Some(reason)).then_some(advice)
+}
+
+fn lowered(result: &OperationResult, sent: &Dispatch) -> Vec<String> {
+    let Some(limits) = &result.limits else { return Vec::new() };
+    let asked = sent.operation.exec().and_then(|args| args.limits).unwrap_or_default();
+    let each = [
+        ("timeoutMs", sent.timeout_ms, Some(limits.timeout_ms), " ms", 1),
+        ("memoryMaxBytes", asked.memory_max_bytes, limits.memory_max_bytes, " bytes", SIZE_STEP),
+        ("pidsMax", asked.pids_max, limits.pids_max, "", 1),
+        ("cpuTimeMs", asked.cpu_time_ms, limits.cpu_time_ms, " ms", 1),
+        ("stackBytes", asked.stack_bytes, Some(limits.stack_bytes), " bytes", SIZE_STEP),
+    ];
+    let profile = &result.profile;
+    let each = each.into_iter().filter_map(|(key, asked, given, unit, step)| {
+        let (asked, given) = asked.zip(given).filter(|(asked, given)| asked.saturating_sub(*given) >= step)?;
+        Some(format!("{key} was lowered from {asked} to {given}{unit}, the most that the profile {profile} allows"))
+    });
+    each.collect()
+}
+
+fn killed_processes(result: &OperationResult) -> Option<String> {
+    let count = result.extensions.get("killedProcesses")?.as_u64()?;
+    Some(format!("processes that outlived the program were killed ({count}); make it wait for them"))
+}
+
+fn skipped(Skipped { path, reason, message }: &Skipped) -> String {
+    let text = match path.as_str() {
+        "" => message.clone(),
+        path => format!("\"{path}\" was not stored as an output ({reason}): {message}"),
+    };
+    text.replace(char::is_control, "?")
+}
+
+fn partial(result: &OperationResult) -> Option<String> {
+    let folder = format!("{PARTIAL_FOLDER}/{}", result.id);
+    let mut names =
+        result.artifacts.iter().filter_map(|file| file.path.as_str().strip_prefix(&folder)?.strip_prefix('/'));
+    let shown: Vec<_> = names.by_ref().take(PARTIAL_NAMES_MAX).map(|name| format!("\"{name}\"")).collect();
+    let more = Some(names.count()).filter(|&more| more > 0).map(|more| format!(" and {more} more")).unwrap_or_default();
+    (!shown.is_empty()).then(|| format!("partial outputs are kept under {folder}: {}{more}", shown.join(", ")))
 }
 
 fn refused_egress(result: &OperationResult) -> impl Iterator<Item = String> {
@@ -96,18 +150,23 @@ fn refused_program(
     profile: Option<&ProfileView>,
     stderr: &str,
 ) -> Option<String> {
-    let line = stderr.lines().rfind(|line| mentions_refusal(line))?;
+    let refuses_any = result.extensions.get("allowAll").is_none_or(|all| all != "any_program");
+    let line = stderr.lines().rfind(|line| refuses_any && mentions_refusal(line))?;
     let words = line.rsplit([' ', ':', ',', '\'', '"', '(', ')', '‘', '’']).filter(|word| !word.is_empty());
     let mut approved = words.filter_map(|word| find_approved(profile?, word));
-    if let Some(program) = approved.find(|program| !sent.allowed_executables.contains(program)) {
-        return Some(format!("{program} is not on this operation's allowlist; add it to `allow` (--allow {program})"));
+    let all = sent.operation.exec().is_some_and(|args| args.allow_all == Some(true));
+    if let Some(program) = approved.find(|program| !all && !sent.allowed_executables.contains(program)) {
+        return Some(format!("{program} is not on this operation's allowlist; add it to allowedExecutables"));
     }
     let about_exec = result.exit_code == Some(126) || ["exec", "spawn", "run program"].iter().any(|s| line.contains(s));
-    about_exec.then(|| {
-        "a program was not allowed to start; add it to `allow` (--allow), or for a file in the workspace use a \
+    let advice = if all {
+        "a program could not start, although all that the profile approves was allowed; make the file executable, or \
+         use a profile that approves it"
+    } else {
+        "a program was not allowed to start; add it to allowedExecutables, or for a file in the workspace use a \
          profile with `executableRoots`"
-            .to_owned()
-    })
+    };
+    about_exec.then(|| advice.to_owned())
 }
 
 /// The approved executable that a path, or a bare name on the profile's `PATH`, stands for.
@@ -124,78 +183,53 @@ pub(super) fn find_approved<'a>(profile: &'a ProfileView, name: &str) -> Option<
 fn offline(result: &OperationResult, stderr: &str) -> Option<String> {
     let failed_offline = result.effective_network == Some(Network::Off) && result.exit_code != Some(0);
     (failed_offline && OFFLINE_SIGNS.iter().any(|sign| stderr.contains(sign))).then(|| {
-        "the network is off; ask for `proxy-only` (--network proxy-only) under a profile whose `egress` lists the host"
-            .to_owned()
+        "the network is off; ask for the network `proxy-only` under a profile whose `egress` lists the host".to_owned()
     })
+}
+
+/// Puts a caller's own names in place of the protocol's. Quoted text is a program's or a user's, and what is called
+/// the profile's is a key of the manifest, so both stay.
+pub(crate) fn respell(text: &str, names: &[(&str, &str)]) -> String {
+    let respelled = |part: &str| {
+        names.iter().fold(part.to_owned(), |part, (field, own)| {
+            part.replace(field, own).replace(&format!("profile's {own}"), &format!("profile's {field}"))
+        })
+    };
+    let line = |line: &str| {
+        let parts = line.split('"').enumerate();
+        let parts = parts.map(|(index, part)| if index % 2 == 0 { respelled(part) } else { part.to_owned() });
+        parts.collect::<Vec<_>>().join("\"")
+    };
+    text.lines().map(line).collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::Value;
 
     use super::*;
-    use crate::verify::tests::fixture::{assert_current, dispatch, key, patched, result_for, sign};
 
-    fn record(host: &str, reason: &str) -> Value {
-        json!({"host": host, "port": 443, "allowed": false, "reason": reason, "bytesUp": 0, "bytesDown": 0})
-    }
-
-    /// The result's changed fields, its stderr, and a part of each hint.
-    fn cases() -> Vec<(Value, &'static str, Vec<&'static str>)> {
-        let failed = || json!({"exitCode": 1});
-        let names_ls = || vec!["guess: /usr/bin/ls is not on"];
-        let egress = [
-            record("a.example", "not_listed"),
-            record("a.example", "not_listed"),
-            record("b\u{1b}é", "private_address"),
-        ];
-        let many: Vec<_> = (0..9).map(|index| record(&format!("{index}.example"), "host_mismatch")).collect();
-        vec![
-            (failed(), "Traceback", vec![]),
-            (json!({"exitCode": 126}), "bash: line 1: /usr/bin/ls: Permission denied\n", names_ls()),
-            (json!({}), "sh: 1: /bin/ls: Permission denied\r\ndone\n", names_ls()),
-            (failed(), "PermissionError: [Errno 13] Permission denied: 'ls'", names_ls()),
-            (failed(), "Error: spawnSync ls EACCES", names_ls()),
-            (failed(), "env: ‘ls’: Permission denied", names_ls()),
-            (failed(), "python3: cannot open 'x': Permission denied", vec![]),
-            (json!({"exitCode": 126}), "bash: ./a.out: Permission denied", vec!["guess: a program was not allowed"]),
-            (failed(), "cannot execute 'cc1': execvp: Permission denied", vec!["guess: a program was not allowed"]),
-            (failed(), "curl: (6) Could not resolve host: a.example", vec!["guess: the network is off"]),
-            (json!({}), "Network is unreachable", vec![]),
-            (json!({"limitsHit": ["pids", "gpu"]}), "", vec!["raise pidsMax (profile default)", "the limit gpu"]),
-            (
-                json!({"limitsHit": ["memory", "cpuTime", "workspace", "output", "logs", "state"]}),
-                "",
-                vec!["hint: "; 6],
-            ),
-            (json!({"limitsHit": ["stdio"]}), "", vec!["stdioMaxBytes"]),
-            (json!({"limitsHit": ["stdio"], "extensions": {"streamed": true}}), "", vec!["streamMaxBytes"]),
-            (json!({"limitsHit": ["memory"], "status": "error", "reason": "memory_limit_exceeded"}), "", vec![]),
-            (
-                json!({"egress": egress}),
-                "",
-                vec!["a.example:443 (not_listed); add it", "b??:443 (private_address); name"],
-            ),
-            (json!({"egress": many}), "", vec!["no setting allows this"; 5]),
-        ]
+    #[test]
+    fn hint_vectors_agree() {
+        let vectors: Value = serde_json::from_str(include_str!("../../clients/vectors/hints.json")).unwrap();
+        let profile = serde_json::from_value(vectors["profile"].clone()).unwrap();
+        for case in vectors["cases"].as_array().unwrap() {
+            let changed = |key: &str| {
+                let mut fields = vectors[key].as_object().unwrap().clone();
+                fields.extend(case[key].as_object().cloned().unwrap_or_default());
+                Value::Object(fields)
+            };
+            let sent = Dispatch::parse(changed("dispatch").to_string().as_bytes()).unwrap().dispatch;
+            let result = serde_json::from_value(changed("result")).unwrap();
+            let hints = explain(&result, Some(&sent), Some(&profile), case["stderr"].as_str().unwrap());
+            assert_eq!(hints.iter().map(Hint::to_string).collect::<Value>(), case["hints"], "{case}");
+        }
     }
 
     #[test]
-    fn hint_vectors_name_the_cause_and_are_current() {
-        let profile = json!({"description": "", "executables": ["/usr/bin/ls", "/usr/bin/python3"],
-            "executableRoots": [], "path": ["/usr/bin"], "browser": null, "network": ["off"], "egress": [], "limits": {}});
-        let base = sign(result_for(&dispatch()), &key(1));
-        let sent = Dispatch::parse(dispatch().to_string().as_bytes()).unwrap().dispatch;
-        let view = serde_json::from_value(profile.clone()).unwrap();
-        let vectors = cases().into_iter().map(|(changes, stderr, parts)| {
-            let result = serde_json::from_value(patched(base.clone(), &changes)).unwrap();
-            let hints: Vec<_> =
-                explain(&result, Some(&sent), Some(&view), stderr).iter().map(Hint::to_string).collect();
-            let fits = hints.len() == parts.len() && hints.iter().zip(&parts).all(|(hint, part)| hint.contains(part));
-            assert!(fits, "{changes} and {stderr:?} gave {hints:?}");
-            json!({"result": changes, "stderr": stderr, "hints": hints})
-        });
-        let shared = json!({"version": 1, "dispatch": dispatch(), "profile": profile, "result": base});
-        assert_current("hints.json", shared, &vectors.collect::<Vec<_>>());
+    fn respelling_leaves_quotes_and_the_profiles_keys() {
+        let text = "\"timeoutMs\" is late; raise timeoutMs, or the profile's timeoutMs";
+        let expected = "\"timeoutMs\" is late; raise --timeout, or the profile's timeoutMs";
+        assert_eq!(respell(text, &[("timeoutMs", "--timeout")]), expected);
     }
 }

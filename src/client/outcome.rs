@@ -4,15 +4,17 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Hint;
-use crate::wire::OperationResult;
+use crate::wire::{Artifact, Node, OperationResult, PARTIAL_FOLDER};
 
 /// A result that has verified, unless the client was told not to verify. It dereferences to the result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Outcome {
+    /// Its streams are whole, also where a part of them came through the store.
     pub result: OperationResult,
     /// As it arrived. Keep this one as evidence: the signature covers keys that `result` may not know.
     pub raw: Value,
@@ -30,6 +32,27 @@ impl Outcome {
     pub fn stderr_text(&self) -> String {
         lossy(self.stderr_data())
     }
+
+    /// The entries of `artifacts` that were kept apart, as all outputs are after any status but `ok`.
+    pub fn partial(&self) -> impl Iterator<Item = &Artifact> {
+        let folder = self.partial_folder();
+        self.artifacts.iter().filter(move |file| file.path.is_within(&folder))
+    }
+
+    /// The folders and symlinks among its outputs.
+    pub fn nodes(&self) -> Vec<Node> {
+        in_payload(self, "nodes")
+    }
+
+    pub(crate) fn partial_folder(&self) -> String {
+        format!("{PARTIAL_FOLDER}/{}", self.id)
+    }
+}
+
+/// The entries of a list in the payload, as far as this release understands them.
+pub(super) fn in_payload<T: DeserializeOwned>(result: &OperationResult, key: &str) -> Vec<T> {
+    let entries = result.payload.as_ref().and_then(|payload| payload.get(key)?.as_array());
+    entries.into_iter().flatten().filter_map(|entry| T::deserialize(entry).ok()).collect()
 }
 
 fn lossy(bytes: Option<Cow<'_, [u8]>>) -> String {

@@ -89,6 +89,7 @@ open_set!(
         Logs = "logs",
         State = "state",
         Stdio = "stdio",
+        Shm = "shm",
     }
 );
 
