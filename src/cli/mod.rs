@@ -7,6 +7,7 @@ mod cancel;
 mod cutover;
 mod gateway;
 mod health;
+mod help;
 mod key;
 mod ledger;
 mod logging;
@@ -32,7 +33,7 @@ mod worker;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Runs hostile code in fresh sandboxes and returns signed evidence.
 #[derive(Parser)]
@@ -111,7 +112,8 @@ pub fn main() -> ExitCode {
     let arguments = arguments();
     let acts_like_a_program =
         arguments.get(1).is_some_and(|first| ["run", "run-json", "--run-json"].iter().any(|name| first == name));
-    let command = match Cli::try_parse_from(arguments) {
+    let matches = help::grouped(Cli::command()).try_get_matches_from(arguments);
+    let command = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli.command,
         // The usual 2 could be the program's own.
         Err(error) if acts_like_a_program && error.use_stderr() => {
