@@ -10,6 +10,7 @@ use nix::sys::stat::{Mode, umask};
 
 use super::assets::Assets;
 use super::delegation::{self, Branch};
+use super::image::Image;
 use super::quota::Quotas;
 use super::root::RootFolder;
 use super::runtime::{Approved, HostRuntime};
@@ -46,6 +47,7 @@ pub struct Host {
     pub disk: Option<(u32, u32)>,
     pub quotas: Option<Quotas>,
     pub in_image: bool,
+    pub image: Option<Image>,
     pub landlock_abi: Option<u32>,
     pub workspaces: Workspaces,
     pub spawner: Spawner,
@@ -75,6 +77,8 @@ impl Host {
         });
         let cgroups = take_cgroup(config, purpose, &root.instance, &mut checks);
         let (quotas, in_image) = take_quotas(config, purpose, &root, range.is_some(), &mut checks)?;
+        root.spend_reserve();
+        let image = in_image.then(|| Image::mounted(root.image(), root.runs(), &config.disk));
         let landlock_abi = landlock_abi.filter(|_| !without(Layer::Landlock));
         let (cgroups, quotas) =
             (cgroups.filter(|_| !without(Layer::Cgroup)), quotas.filter(|_| !without(Layer::Quota)));
@@ -109,6 +113,7 @@ impl Host {
             disk,
             quotas,
             in_image,
+            image,
             landlock_abi,
             workspaces,
             spawner,
@@ -132,7 +137,7 @@ impl Host {
         if let Some(Err(error)) = self.cgroups.as_ref().map(Branch::remove) {
             tracing::warn!(%error, "cannot remove the sandboxes' cgroup");
         }
-        if let Some(Err(error)) = self.in_image.then(|| image::detach(&self.root.runs())) {
+        if let Some(Err(error)) = self.image.as_ref().map(|_| image::detach(&self.root.runs())) {
             tracing::warn!(%error, "cannot unmount the image");
         }
     }

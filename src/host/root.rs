@@ -14,6 +14,8 @@ use crate::wire::Digest;
 const FORMAT: &str = "sandbox-supervisor root 1\n";
 /// An operation's uid must get through to its workspace, and learn nothing on the way.
 const PASSAGE_MODE: u32 = 0o711;
+/// Room on the data disk that is held back for the next start.
+const RESERVE_MAX_BYTES: u64 = 32 << 20;
 
 /// A root that this process alone serves from.
 pub struct RootFolder {
@@ -69,6 +71,24 @@ impl RootFolder {
     /// Where `parked`, `store` or `state` lies. Each shares a mount with the workspaces, and no org starts with a dot.
     pub fn data(&self, name: &str, in_image: bool) -> PathBuf {
         if in_image { self.runs().join(format!(".{name}")) } else { self.path.join(name) }
+    }
+
+    fn reserve(&self) -> PathBuf {
+        self.runs().join(".reserve")
+    }
+
+    /// Gives a start its room, however full the disk is.
+    pub fn spend_reserve(&self) {
+        // Unlike removing, this frees the blocks at once.
+        File::options().write(true).truncate(true).open(self.reserve()).ok();
+    }
+
+    /// Holds room back for the next start, and leaves at least as much free.
+    pub fn keep_reserve(&self) -> io::Result<()> {
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(self.reserve())?;
+        let space = nix::sys::statvfs::fstatvfs(&file)?;
+        let bytes = (space.blocks_available() * space.fragment_size() / 2).clamp(1, RESERVE_MAX_BYTES);
+        Ok(nix::fcntl::posix_fallocate(&file, 0, bytes.cast_signed())?)
     }
 
     /// Whether artifacts or states lie where a daemon with an image would not look.

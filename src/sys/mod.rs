@@ -8,6 +8,7 @@ pub mod process;
 pub mod quota;
 pub mod spawn;
 mod vfork;
+pub mod xfs;
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
