@@ -16,11 +16,12 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use crate::client::transport::{escaped, run_route};
-use crate::http::{Params, refuse_unread};
+use crate::http::{Params, query, refuse_unread};
 use crate::wire::{ApiError, ArtifactPath, Dispatch, ErrorCode, RunKey, Submitted};
 
 pub const OPS: &str = "/v1/sandbox/ops";
 pub const CANCEL: &str = "/v1/sandbox/ops/{id}/cancel";
+pub const RUNS: &str = "/v1/sandbox/runs";
 pub const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 pub const HEALTH: &str = "/v1/sandbox/health";
 pub const MANIFEST: &str = "/v1/sandbox/manifest";
@@ -103,10 +104,9 @@ where
 
 /// A request's query with its `?`, encoded anew. The supervisor judges what it says.
 pub fn query_of(uri: &Uri) -> Result<String, ApiError> {
-    let Some(query) = uri.query().filter(|query| !query.is_empty()) else { return Ok(String::new()) };
-    let pairs: Vec<(String, String)> =
-        serde_urlencoded::from_str(query).map_err(|error| ApiError::invalid("query", error))?;
-    Ok(format!("?{}", serde_urlencoded::to_string(pairs).map_err(|error| ApiError::invalid("query", error))?))
+    let pairs: Vec<(String, String)> = query(uri)?;
+    let encoded = serde_urlencoded::to_string(pairs).map_err(|error| ApiError::invalid("query", error))?;
+    Ok(if encoded.is_empty() { encoded } else { format!("?{encoded}") })
 }
 
 /// A request for a run's files. Its route is built anew from checked parts, so no hop can read it another way.

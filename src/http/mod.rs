@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -116,6 +116,11 @@ pub fn wants_stream(headers: &HeaderMap) -> bool {
     accepted
         .flat_map(|list| list.split(','))
         .any(|entry| entry.split(';').next().is_some_and(|kind| kind.trim().eq_ignore_ascii_case(NDJSON)))
+}
+
+/// A request's query as `T`.
+pub fn query<T: serde::de::DeserializeOwned>(uri: &Uri) -> Result<T, ApiError> {
+    serde_urlencoded::from_str(uri.query().unwrap_or_default()).map_err(|error| ApiError::invalid("query", error))
 }
 
 /// A route's parameters, each checked when it is asked for.

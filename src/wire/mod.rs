@@ -8,6 +8,7 @@ mod error;
 mod files;
 mod id;
 pub(crate) mod json;
+mod listing;
 mod name;
 mod openapi;
 mod path;
@@ -24,6 +25,7 @@ pub use dispatch::*;
 pub use error::*;
 pub use files::*;
 pub use id::*;
+pub use listing::*;
 pub use name::*;
 #[cfg(feature = "appliance")]
 pub(crate) use openapi::*;

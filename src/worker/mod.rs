@@ -65,12 +65,12 @@ pub async fn serve(config: &Config) -> anyhow::Result<()> {
 
 fn router(worker: Arc<Worker>) -> Router {
     let routes = Router::new()
-        .route(edge::OPS, post(dispatch))
+        .route(edge::OPS, post(dispatch).get(fixed_route))
         .route(edge::CANCEL, post(cancel))
         .route(&format!("{RUN}/ops/{{id}}"), get(operation))
         .route(edge::HEALTH, get(health))
         .route(edge::HOST, get(host));
-    let routes = [edge::MANIFEST, edge::KEYS, edge::OPENAPI, "/metrics"]
+    let routes = [edge::RUNS, edge::MANIFEST, edge::KEYS, edge::OPENAPI, "/metrics"]
         .into_iter()
         .fold(routes, |routes, route| routes.route(route, get(fixed_route)));
     with_fallbacks(edge::with_file_routes(routes, files))
@@ -146,7 +146,7 @@ async fn operation(State(worker): Shared, params: Params) -> Result<Response, Ap
 }
 
 async fn fixed_route(State(worker): Shared, uri: Uri) -> Result<Response, ApiError> {
-    worker.get(uri.path()).await
+    worker.get(&(uri.path().to_owned() + &edge::query_of(&uri)?)).await
 }
 
 async fn files(State(worker): Shared, params: Params, request: Request) -> Result<Response, ApiError> {
