@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ApiError, ArtifactPath, Digest, OpId};
+use super::{ApiError, ArtifactPath, Digest, OpId, json};
 
 /// Ten years.
 const EXPIRY_MAX_SECONDS: u64 = 3650 * 86_400;
@@ -15,6 +15,17 @@ pub struct Artifact {
     pub path: ArtifactPath,
     pub bytes: u64,
     pub hash: Digest,
+    pub executable: bool,
+    #[serde(flatten)]
+    pub attributes: Attributes,
+}
+
+/// A file of a state that was listed without being read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct UnhashedFile {
+    pub path: ArtifactPath,
+    pub bytes: u64,
     pub executable: bool,
     #[serde(flatten)]
     pub attributes: Attributes,
@@ -93,6 +104,36 @@ pub struct UploadOptions {
     /// From now on, the run expires this long after its last use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run_expire_seconds: Option<u64>,
+}
+
+/// The query of a listing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ListOptions {
+    /// Lists only this entry, and all that is in it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path: Option<ArtifactPath>,
+    /// With `false`, a state's files are not read, and come in `unhashed`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hashes: Option<bool>,
+}
+
+/// The body of `PUT RUN/expiry`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RunExpiry {
+    /// How long the run lasts after its last use. With `null` it has no expiry of its own.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub seconds: Option<u64>,
+}
+
+impl RunExpiry {
+    pub(crate) fn parse(body: &[u8]) -> Result<Self, ApiError> {
+        let expiry: Self = json::typed(json::parse(body, json::REQUEST_VALUES_MAX)?, "")?;
+        check_expiry("seconds", expiry.seconds).map(|()| expiry)
+    }
 }
 
 pub(crate) fn check_expiry(field: &str, seconds: Option<u64>) -> Result<(), ApiError> {
