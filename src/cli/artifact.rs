@@ -117,7 +117,7 @@ async fn act(action: Action) -> anyhow::Result<()> {
         Action::Ls { path, json, place } => {
             let artifacts = listed(&place.files().await?, path.as_ref()).await?;
             if json {
-                print_json(&ArtifactList { artifacts, nodes: Vec::new(), skipped: Vec::new() })
+                print_json(&ArtifactList { artifacts, unhashed: Vec::new(), nodes: Vec::new(), skipped: Vec::new() })
             } else {
                 print(table(&artifacts))
             }

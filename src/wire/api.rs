@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     ApiError, Artifact, Digest, Encoding, Network, Node, OpId, OperationResult, OrgId, RunId, SandboxPath, Skipped,
-    Unenforced, json,
+    Unenforced, UnhashedFile, json,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -186,6 +186,9 @@ pub struct OpStatus {
 #[non_exhaustive]
 pub struct ArtifactList {
     pub artifacts: Vec<Artifact>,
+    /// A state's files, in place of `artifacts`, if the query said `hashes=false`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unhashed: Vec<UnhashedFile>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<Node>,
     /// The entries of a state that are not listed, such as sockets, and why.
