@@ -1,7 +1,7 @@
 """Makes the checkout's Python client importable, here and in a child.
 
-Import this before `sandbox_supervisor`. The client needs `cryptography`: the guest has Debian's,
-and on the host scripts/setup installs it beside the tools.
+Import this before `sandbox_supervisor`. The client needs `cryptography` and `jsonschema_rs`, which
+scripts/setup installs beside the tools. The guest has Debian's first, and a copy of the second.
 """
 
 import importlib.util
@@ -14,10 +14,9 @@ from .scenario import Scenario
 from .service import Argv
 from .waiting import wait_for
 
-_TOOLS_PACKAGES = machine.TOOLS / f"python/lib/python3.{sys.version_info.minor}/site-packages"
-PATHS = [str(machine.REPO / "clients/python")]
-if importlib.util.find_spec("cryptography") is None:
-    PATHS.append(str(_TOOLS_PACKAGES))
+PATHS = [str(machine.REPO / "clients/python"), *filter(None, [os.environ.get("PYTHONPATH")])]
+if not all(map(importlib.util.find_spec, ("cryptography", "jsonschema_rs"))):
+    PATHS.append(str(machine.TOOLS_PACKAGES))
 sys.path += PATHS
 
 # For a child of `sys.executable`.

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent.parent
@@ -9,6 +10,7 @@ REPO = TESTS.parent
 # Where scripts/setup puts tools from PyPI and conda-forge.
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sandbox-supervisor"
 TOOLS_PYTHON = TOOLS / "python/bin/python"
+TOOLS_PACKAGES = TOOLS / f"python/lib/python3.{sys.version_info.minor}/site-packages"
 
 
 def production() -> bool:

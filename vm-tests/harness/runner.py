@@ -146,7 +146,16 @@ def run_in_guest(options: argparse.Namespace, stage: Path) -> int:
     install = 'install "$0" /usr/local/bin/ && exec "$@"'
     inside = ["sh", "-c", install, str(stage / "sandbox-supervisor"), "env"]
     inside += ["SANDBOX_SUPERVISOR_BIN=/usr/local/bin/sandbox-supervisor", *options.env]
-    inside += ["python3", "-B", str(machine.TESTS / "run"), "--production", *flags]
+    # The Python client needs it, and Debian has no package of it.
+    shutil.copytree(machine.TOOLS_PACKAGES / "jsonschema_rs", stage / "jsonschema_rs")
+    inside += [
+        f"PYTHONPATH={stage}",
+        "python3",
+        "-B",
+        str(machine.TESTS / "run"),
+        "--production",
+        *flags,
+    ]
     guest = [str(machine.TESTS / "guest"), "--kernel", options.kernel]
     guest += ["--share", str(machine.REPO), "--share", str(stage)]
     sudo = [] if os.geteuid() == 0 else ["sudo"]

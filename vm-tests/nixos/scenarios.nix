@@ -32,6 +32,7 @@ let
     pkgs.perl
     (pkgs.python3.withPackages (python: [
       python.cryptography
+      python.jsonschema-rs
       python.matplotlib
       python.numpy
       python.pip

@@ -88,7 +88,7 @@ export class Verifier {
   }
 
   #checkClaims(raw: unknown, dispatch?: Dispatch): Envelope {
-    const result = envelope(raw, "");
+    const result = envelope(raw);
     this.#checkSignature(result);
     checkStatus(result);
     this.#checkBackend(result);
