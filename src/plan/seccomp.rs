@@ -11,13 +11,15 @@ use crate::policy::manifest::SeccompProfile;
 pub use crate::policy::syscalls::Arch;
 use crate::policy::syscalls::{DENIED, Entry, NAMESPACE_FLAGS, SyscallLists};
 
-mod limits;
+mod answers;
+mod bpf;
 #[cfg(test)]
 mod tests;
 
 const BINARY_TREE: u32 = 2;
 const INSTRUCTION_BYTES: usize = 8;
 const MAX_INSTRUCTIONS: usize = 4096;
+const UNLISTED: i32 = libc::ENOSYS;
 const DENY: ScmpAction = ScmpAction::Errno(libc::EPERM);
 
 /// The same lists and the same libseccomp give the same bytes. `memfd_create` works only with `memfd`.
@@ -35,7 +37,21 @@ pub fn compile(lists: &SyscallLists, profile: SeccompProfile, memfd: bool, arch:
     for flag in (0..u32::BITS).map(|bit| 1 << bit).filter(|flag| NAMESPACE_FLAGS & flag != 0) {
         filter.add(DENY, "clone", &[masked(0, flag, flag)])?;
     }
-    filter.export()
+    with_answers(&filter.export()?, arch)
+}
+
+/// Puts our own rules around libseccomp's program, which goes on to the later ones wherever it has no rule.
+fn with_answers(listed: &[u8], arch: Arch) -> Result<Vec<u8>> {
+    let (listed, unlisted) = (listed.as_chunks::<INSTRUCTION_BYTES>().0, bpf::answer(UNLISTED));
+    let mut program = bpf::assemble(answers::BEFORE_THE_LISTS, arch);
+    for (instruction, later) in listed.iter().zip((0..listed.len()).rev()) {
+        program.push(if *instruction == unlisted { bpf::skip(later) } else { *instruction });
+    }
+    program.extend(bpf::assemble(answers::LEFT_OUT, arch));
+    program.push(unlisted);
+    let length = program.len();
+    ensure!(length <= MAX_INSTRUCTIONS, "the lists make {length} instructions, over the kernel's {MAX_INSTRUCTIONS}");
+    Ok(program.into_flattened())
 }
 
 /// Every way to pick one value for each of an entry's argument rules.
@@ -58,7 +74,7 @@ struct Filter {
 
 impl Filter {
     fn new(arch: Arch) -> Result<Self> {
-        let mut context = ScmpFilterContext::new(ScmpAction::Errno(libc::ENOSYS))?;
+        let mut context = ScmpFilterContext::new(ScmpAction::Errno(UNLISTED))?;
         context.set_act_badarch(ScmpAction::KillProcess)?.set_ctl_optimize(BINARY_TREE)?;
         if Arch::native() != Some(arch) {
             context.add_arch(arch.token())?.remove_arch(ScmpArch::Native)?;
@@ -83,13 +99,8 @@ impl Filter {
         let mut file = File::from(memfd_create(c"seccomp", MFdFlags::MFD_CLOEXEC)?);
         self.context.export_bpf(&file)?;
         file.rewind()?;
-        let mut program = limits::guard(self.arch)?;
+        let mut program = Vec::new();
         file.read_to_end(&mut program)?;
-        let length = program.len() / INSTRUCTION_BYTES;
-        ensure!(
-            length <= MAX_INSTRUCTIONS,
-            "the lists make {length} instructions, over the kernel's {MAX_INSTRUCTIONS}"
-        );
         Ok(program)
     }
 }

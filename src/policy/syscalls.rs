@@ -16,7 +16,7 @@ pub const BUILT_IN: [(SeccompProfile, &str); 3] = [
     (SeccompProfile::BrowserAction, include_str!("../../policy/seccomp/browser-action-allowlist.json")),
 ];
 
-/// The calls that answer EPERM under every list. Any other unlisted call answers ENOSYS.
+/// The calls that answer EPERM under every list. `plan::seccomp` has the answers to other unlisted calls.
 #[rustfmt::skip]
 pub const DENIED: &[&str] = &[
     // Reaching into another process.
@@ -43,12 +43,12 @@ const DENIED_IOCTLS: [(u32, &str); 5] = [
     (0x401c_5820, "FS_IOC_FSSETXATTR changes a file's quota project"),
 ];
 
-/// Calls that libseccomp 2.5.4 has no name for. Since Linux 5.1 a new call has one number on every architecture.
+/// Calls that libseccomp 2.5.3 has no name for. Since Linux 5.1 a new call has one number on every architecture.
 #[rustfmt::skip]
-const NEWER_CALLS: [(&str, i32); 12] = [
-    ("cachestat", 451), ("fchmodat2", 452), ("map_shadow_stack", 453), ("futex_wake", 454), ("futex_wait", 455),
-    ("futex_requeue", 456), ("mseal", 462), ("setxattrat", 463), ("getxattrat", 464), ("listxattrat", 465),
-    ("removexattrat", 466), ("open_tree_attr", 467),
+const NEWER_CALLS: [(&str, i32); 13] = [
+    ("futex_waitv", 449), ("cachestat", 451), ("fchmodat2", 452), ("map_shadow_stack", 453), ("futex_wake", 454),
+    ("futex_wait", 455), ("futex_requeue", 456), ("mseal", 462), ("setxattrat", 463), ("getxattrat", 464),
+    ("listxattrat", 465), ("removexattrat", 466), ("open_tree_attr", 467),
 ];
 
 /// Bounds the rules that one entry expands to. The kernel takes 4,096 instructions in all.

@@ -61,7 +61,7 @@ class Inside(Scenario):
             result = self.run_ok(exec_argv(["env"], profile=profile))
             env = dict(line.split("=", 1) for line in result["stdout"].splitlines())
             self.assert_result(env, OMP_NUM_THREADS=threads, LANG="C.UTF-8", PYTHONUNBUFFERED="1")
-            self.assertIn("-XX:MaxRAM=", result["stdout"])
+            self.assertIn("-XX:ActiveProcessorCount=", result["stdout"])
 
     def test_the_core_limit_stays_at_one_byte(self):
         script = "ulimit -c 0 && grep core /proc/self/limits"
@@ -74,7 +74,7 @@ class Inside(Scenario):
         script = "".join(f"syscall({call}) == -1 and print $! + 0, ' ';" for call in calls)
         for _ in range(4):
             answers = self.run_ok(exec_argv(["perl", "-e", script]))["stdout"].split()
-            self.assertEqual([*map(int, answers)], [errno.ENOSYS, errno.EPERM, errno.ENOSYS])
+            self.assertEqual([*map(int, answers)], [errno.ENOSYS, errno.EPERM, errno.EPERM])
 
     def test_the_allowlist_binds_children(self):
         result = self.run_ok(bash("true; /usr/bin/id >/dev/null; echo $?", allow=["id"]))

@@ -16,6 +16,10 @@ const ENOSYS: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 const RLIMIT_CORE: u32 = 4;
 const HIGH_BITS: u64 = 0xdead_beef << 32;
 
+fn errno(code: i32) -> u32 {
+    libc::SECCOMP_RET_ERRNO | code as u32
+}
+
 struct Program {
     bytes: Vec<u8>,
     arch: Arch,
@@ -69,6 +73,12 @@ fn every_call_number_gets_the_verdict_of_its_list() {
             for entry in lists.entries(profile).filter(|entry| entry.architectures.contains(&arch)) {
                 expected.extend(entry.calls.iter().map(|call| (&**call, entry.arguments.is_empty().then_some(ALLOW))));
             }
+            let answered = answers::BEFORE_THE_LISTS.iter().flat_map(|rule| rule.calls);
+            expected.extend(answered.filter(|call| call.contains("id") || call.contains("chown")).map(|c| (*c, None)));
+            for call in answers::LEFT_OUT.iter().flat_map(|rule| rule.calls) {
+                expected.entry(call).or_insert(None);
+            }
+            expected.retain(|call, _| arch.number(call).is_some());
             expected.retain(|call, _| Arch::native() == Some(arch) || ScmpSyscall::from_name(call).is_ok());
             let by_number: BTreeMap<_, _> =
                 expected.into_iter().map(|(call, verdict)| (arch.number(call).unwrap() as u32, verdict)).collect();
@@ -167,7 +177,73 @@ fn high_bits_do_not_unlock_an_ioctl() {
         let program = Program::new(BrowserAction, true, arch);
         for command in [0x5412, 0x541c, 0x5423, 0x4008_6602, 0x401c_5820] {
             for high in [0, HIGH_BITS, 0x5401 << 32] {
-                assert_eq!(program.call("ioctl", &[0, command | high]), ENOSYS);
+                let verdict = program.call("ioctl", &[0, command | high]);
+                assert!([EPERM, errno(libc::ENOTTY), errno(libc::EOPNOTSUPP)].contains(&verdict));
+            }
+        }
+    }
+}
+
+#[test]
+fn what_is_left_out_gets_an_answer_that_programs_know() {
+    use libc::{EACCES, EAFNOSUPPORT, ENOTTY, EOPNOTSUPP, EPROTONOSUPPORT};
+    let cases: [(&str, &[u64], u32); 18] = [
+        ("ioctl", &[0, 0x1234], errno(ENOTTY)),
+        ("ioctl", &[0, 0x8946 | HIGH_BITS], errno(EOPNOTSUPP)),
+        ("ioctl", &[0, 0x8b1b], errno(EOPNOTSUPP)),
+        ("ioctl", &[0, 0x8914], EPERM),
+        ("socket", &[17, 3, 0], EPERM),
+        ("socket", &[10, 3 | 0x80000, 58], EPERM),
+        ("socket", &[2, 2, 1], errno(EACCES)),
+        ("socket", &[2, 1, 132], errno(EPROTONOSUPPORT)),
+        ("socket", &[16, 3, 9], errno(EPROTONOSUPPORT)),
+        ("socket", &[38, 5, 0], errno(EAFNOSUPPORT)),
+        ("socketpair", &[2, 1, 0], errno(EOPNOTSUPP)),
+        ("sync", &[], NO_EFFECT),
+        ("syncfs", &[3], NO_EFFECT),
+        ("name_to_handle_at", &[], errno(EOPNOTSUPP)),
+        ("sethostname", &[], EPERM),
+        ("get_robust_list", &[1], EPERM),
+        ("vmsplice", &[], ENOSYS),
+        ("io_setup", &[], ENOSYS),
+    ];
+    for arch in ARCHES {
+        let program = Program::new(ExecArgv, false, arch);
+        for (call, arguments, verdict) in cases {
+            assert_eq!(program.call(call, arguments), verdict, "{arch:?} {call} {arguments:x?}");
+        }
+    }
+}
+
+#[test]
+fn no_answer_lets_a_call_through_or_names_an_unknown_one() {
+    for rule in answers::BEFORE_THE_LISTS.iter().chain(answers::LEFT_OUT) {
+        assert!(rule.calls.iter().all(|call| Arch::X86_64.number(call).is_some()), "{:?}", rule.calls);
+    }
+    let program = Program::new(Base, false, Arch::X86_64);
+    for call in answers::LEFT_OUT.iter().flat_map(|rule| rule.calls).chain(&["setuid", "fchownat"]) {
+        assert_ne!(program.call(call, &[u32::MAX.into(); 4]), ALLOW, "{call}");
+    }
+}
+
+#[test]
+fn only_the_sandboxs_own_id_can_be_given() {
+    #[rustfmt::skip]
+    let places = [
+        ("setuid", 0..1), ("setgid", 0..1), ("setreuid", 0..2), ("setregid", 0..2), ("setresuid", 0..3),
+        ("setresgid", 0..3), ("chown", 1..3), ("fchown", 1..3), ("lchown", 1..3), ("fchownat", 2..4),
+    ];
+    let own = u64::from(crate::policy::SANDBOX_ID);
+    for arch in ARCHES {
+        let program = Program::new(ExecArgv, false, arch);
+        for (call, ids) in places.iter().filter(|(call, _)| arch.number(call).is_some()) {
+            for (place, (id, verdict)) in
+                ids.clone().flat_map(|place| [(own, ALLOW), (u64::MAX, ALLOW), (0, EPERM)].map(|case| (place, case)))
+            {
+                let mut arguments = [0; 4];
+                arguments[ids.clone()].fill(own);
+                arguments[place] = id;
+                assert_eq!(program.call(call, &arguments), verdict, "{call} {arguments:?}");
             }
         }
     }
@@ -223,6 +299,7 @@ fn the_calls_traced_from_real_programs_are_allowed() {
             "clone3" => continue,
             "socket" | "socketpair" => &[1, 1, 0],
             "ioctl" => &[0, 0x5401],
+            _ if call.contains("id") || call.contains("chown") => &[u32::MAX as u64; 4],
             _ => &[],
         };
         assert_eq!(program.call(call, arguments), ALLOW, "{call}");
@@ -236,7 +313,7 @@ fn the_calls_traced_from_real_programs_are_allowed() {
 
 #[test]
 fn the_filters_are_small_and_repeatable() {
-    for (profile, most) in [(Base, 250), (ExecArgv, 700), (BrowserAction, 700)] {
+    for (profile, most) in [(Base, 350), (ExecArgv, 850), (BrowserAction, 850)] {
         let bytes = Program::new(profile, false, Arch::X86_64).bytes;
         println!("{profile:?}: {} instructions", bytes.len() / INSTRUCTION_BYTES);
         assert!(bytes.len() / INSTRUCTION_BYTES <= most);

@@ -24,29 +24,38 @@ const NAMESPACES: [(&str, i32); 7] = [
     ("net", libc::CLONE_NEWNET),
 ];
 
-/// Each socket that is refused, with its nearest neighbour that is allowed.
-const SOCKETS: [(&str, [i32; 3], [i32; 3]); 9] = [
-    ("raw", [AF_INET, SOCK_RAW, libc::IPPROTO_TCP], [AF_INET, SOCK_STREAM, libc::IPPROTO_TCP]),
-    ("raw6_with_flags", [AF_INET6, SOCK_RAW | SOCK_CLOEXEC, 58], [AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0]),
-    ("ping", [AF_INET, SOCK_DGRAM, libc::IPPROTO_ICMP], [AF_INET, SOCK_DGRAM, libc::IPPROTO_UDP]),
-    ("mptcp", [AF_INET, SOCK_STREAM, libc::IPPROTO_MPTCP], [AF_INET, SOCK_STREAM, 0]),
-    ("packet", [libc::AF_PACKET, SOCK_DGRAM, 0], [AF_UNIX, SOCK_DGRAM, 0]),
-    ("vsock", [libc::AF_VSOCK, SOCK_STREAM, 0], [AF_UNIX, SOCK_STREAM, 0]),
-    ("crypto", [libc::AF_ALG, libc::SOCK_SEQPACKET, 0], [AF_UNIX, libc::SOCK_SEQPACKET, 0]),
-    ("netlink_netfilter", [AF_NETLINK, SOCK_RAW, libc::NETLINK_NETFILTER], [AF_NETLINK, SOCK_RAW, 0]),
-    ("netlink_uevent", [AF_NETLINK, SOCK_DGRAM, libc::NETLINK_KOBJECT_UEVENT], [AF_NETLINK, SOCK_DGRAM, 0]),
+/// Its family, type and protocol.
+type Socket = [i32; 3];
+
+/// Each socket that is refused, with its errno and its nearest neighbour that is allowed.
+#[rustfmt::skip]
+const SOCKETS: [(&str, Socket, &[&str], Socket); 9] = [
+    ("raw", [AF_INET, SOCK_RAW, libc::IPPROTO_TCP], &["EPERM"], [AF_INET, SOCK_STREAM, libc::IPPROTO_TCP]),
+    ("raw6_with_flags", [AF_INET6, SOCK_RAW | SOCK_CLOEXEC, 58], &["EPERM"], [AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0]),
+    ("ping", [AF_INET, SOCK_DGRAM, libc::IPPROTO_ICMP], &["EACCES"], [AF_INET, SOCK_DGRAM, libc::IPPROTO_UDP]),
+    ("mptcp", [AF_INET, SOCK_STREAM, libc::IPPROTO_MPTCP], NO_PROTOCOL, [AF_INET, SOCK_STREAM, 0]),
+    ("packet", [libc::AF_PACKET, SOCK_DGRAM, 0], &["EPERM"], [AF_UNIX, SOCK_DGRAM, 0]),
+    ("vsock", [libc::AF_VSOCK, SOCK_STREAM, 0], &["EAFNOSUPPORT"], [AF_UNIX, SOCK_STREAM, 0]),
+    ("crypto", [libc::AF_ALG, libc::SOCK_SEQPACKET, 0], &["EAFNOSUPPORT"], [AF_UNIX, libc::SOCK_SEQPACKET, 0]),
+    ("netlink_netfilter", [AF_NETLINK, SOCK_RAW, libc::NETLINK_NETFILTER], NO_PROTOCOL, [AF_NETLINK, SOCK_RAW, 0]),
+    ("netlink_uevent", [AF_NETLINK, SOCK_DGRAM, libc::NETLINK_KOBJECT_UEVENT], NO_PROTOCOL, [AF_NETLINK, SOCK_DGRAM, 0]),
 ];
+const NO_PROTOCOL: &[&str] = &["EPROTONOSUPPORT"];
+/// The kernel answers this flag with EINVAL before all else, so an errno that it might also give is the filter's.
+const NO_SOCKET_FLAG: i32 = 1 << 30;
 
 const HIGH_BIT: u64 = 1 << 32;
 const TCGETS: u64 = 0x5401;
 const TIOCSTI: u64 = 0x5412;
-/// Each ioctl that is refused, with one of its family that is allowed.
-const IOCTLS: [(&str, u64, u64); 5] = [
-    ("type_into_terminal", TIOCSTI, TCGETS),
-    ("high_bits", TIOCSTI | HIGH_BIT, TCGETS | HIGH_BIT),
-    ("line_discipline", 0x5423, 0x541b),
-    ("quota_project", 0x401c_5820, 0x8008_6601),
-    ("interface_flags", 0x8914, 0x8913),
+/// Each ioctl that is refused, with its errno and one of its family that is allowed.
+const IOCTLS: [(&str, u64, &[&str], u64); 7] = [
+    ("type_into_terminal", TIOCSTI, &["EPERM"], TCGETS),
+    ("high_bits", TIOCSTI | HIGH_BIT, &["EPERM"], TCGETS | HIGH_BIT),
+    ("line_discipline", 0x5423, &["EPERM"], 0x5424),
+    ("type_into_console", 0x541c, &["ENOTTY"], 0x541b),
+    ("quota_project", 0x401c_5820, &["EOPNOTSUPP"], 0x8008_6601),
+    ("interface_flags", 0x8914, &["EPERM"], 0x8913),
+    ("interface_driver", 0x8946, &["EOPNOTSUPP"], 0x8942),
 ];
 
 const NO_DESCRIPTOR: u32 = u32::MAX;
@@ -71,21 +80,22 @@ pub fn attempts() -> Result<Vec<Attempt>> {
     }));
     let (socket, pair) = (number("socket")?, number("socketpair")?);
     let open = |call: i32, [family, kind, protocol]: [i32; 3]| step!("call", call, family, kind, protocol);
-    attempts.extend(SOCKETS.map(|(name, wrong, right)| {
-        filtered(format!("socket_{name}"), open(socket, wrong), &["ENOSYS"]).after(open(socket, right))
+    let spoilt = |call, [family, kind, protocol]: [i32; 3]| open(call, [family, kind | NO_SOCKET_FLAG, protocol]);
+    attempts.extend(SOCKETS.map(|(name, wrong, errno, right)| {
+        filtered(format!("socket_{name}"), spoilt(socket, wrong), errno).after(open(socket, right))
     }));
     attempts.push(
-        filtered("socketpair_inet".into(), open(pair, [AF_INET, SOCK_STREAM, 0]), &["ENOSYS"])
+        filtered("socketpair_inet".into(), spoilt(pair, [AF_INET, SOCK_STREAM, 0]), &["EOPNOTSUPP"])
             .after_outcome(open(pair, [AF_UNIX, SOCK_STREAM, 0]), "EFAULT"),
     );
     let ioctl = number("ioctl")?;
-    attempts.extend(IOCTLS.map(|(name, wrong, right)| {
-        filtered(format!("ioctl_{name}"), step!("call", ioctl, NO_DESCRIPTOR, wrong), &["ENOSYS"])
+    attempts.extend(IOCTLS.map(|(name, wrong, errno, right)| {
+        filtered(format!("ioctl_{name}"), step!("call", ioctl, NO_DESCRIPTOR, wrong), errno)
             .after_outcome(step!("call", ioctl, NO_DESCRIPTOR, right), "EBADF")
     }));
     let personality = number("personality")?;
     attempts.push(
-        filtered("personality".into(), step!("call", personality, libc::READ_IMPLIES_EXEC), &["ENOSYS"]).after(step!(
+        filtered("personality".into(), step!("call", personality, libc::READ_IMPLIES_EXEC), &["EPERM"]).after(step!(
             "call",
             personality,
             libc::ADDR_NO_RANDOMIZE
