@@ -18,7 +18,7 @@ const IMPORTS: [(&str, &[&str]); 21] = [
     ("host", &["build_info", "config", "controls", "operator", "plan", "policy", "proxy", "sys", "wire"]),
     ("store", &["config", "controls", "host", "policy", "sys", "wire"]),
     ("sandbox", &["controls", "evidence", "host", "plan", "policy", "store", "sys", "wire"]),
-    ("proxy", &["config", "controls", "policy", "wire"]),
+    ("proxy", &["client", "config", "controls", "policy", "wire"]),
     ("selftest", &["build_info", "client", "controls", "plan", "policy", "wire"]),
     (
         "daemon",

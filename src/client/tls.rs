@@ -12,7 +12,7 @@ pub struct Tls(tokio_rustls::TlsConnector);
 
 /// `authorities` is PEM that takes the place of the system's certificate authorities.
 #[cfg(feature = "tls")]
-pub fn client_config(authorities: Option<&[u8]>) -> Result<rustls::ClientConfig, String> {
+pub fn roots(authorities: Option<&[u8]>) -> Result<rustls::RootCertStore, String> {
     use rustls::pki_types::CertificateDer;
     use rustls::pki_types::pem::PemObject;
 
@@ -27,6 +27,11 @@ pub fn client_config(authorities: Option<&[u8]>) -> Result<rustls::ClientConfig,
     if roots.is_empty() {
         return Err("no certificate authority was found; give a PEM file that holds the server's".to_owned());
     }
+    Ok(roots)
+}
+
+#[cfg(feature = "tls")]
+pub fn client_config(authorities: Option<&[u8]>) -> Result<rustls::ClientConfig, String> {
     // `ClientConfig::builder` would panic in an application that links a second provider and installs neither.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange; an application may install another")]
     let ring = || rustls::crypto::ring::default_provider().into();
@@ -34,7 +39,7 @@ pub fn client_config(authorities: Option<&[u8]>) -> Result<rustls::ClientConfig,
     let config = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
-        .with_root_certificates(roots)
+        .with_root_certificates(roots(authorities)?)
         .with_no_client_auth();
     Ok(config)
 }

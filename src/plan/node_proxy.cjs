@@ -1,6 +1,8 @@
-// Preloaded under proxy-only. It gives a Node that predates NODE_USE_ENV_PROXY the same behaviour.
+// Preloaded under proxy-only. It covers what NODE_USE_ENV_PROXY does not: an older Node, and a program's own agents.
 /* global Headers, require */
 "use strict";
+
+const hasOwnSupport = process.allowedNodeEnvironmentFlags.has("--use-env-proxy");
 
 function isDirect(host, proxy) {
   return host === proxy.hostname || /^((.*\.)?localhost|sandbox|127(\.\d+){3}|0\.0\.0\.0|\[?::1?\]?)$/.test(host);
@@ -26,7 +28,8 @@ function routeAgents(proxy) {
     const { prototype } = require(scheme).Agent;
     const connect = prototype.createConnection;
     prototype.createConnection = function (options, done) {
-      if (!done || !options.host || options.socket || options.socketPath || isDirect(options.host, proxy)) {
+      const isRouted = hasOwnSupport && options.proxyEnv;
+      if (isRouted || !done || !options.host || options.socket || options.socketPath || isDirect(options.host, proxy)) {
         return connect.apply(this, arguments);
       }
       tunnel(proxy, options.host, options.port, (error, socket) => {
@@ -35,6 +38,22 @@ function routeAgents(proxy) {
       });
     };
   }
+}
+
+// axios and others address the proxy themselves, with a whole URL as the path. Such a request goes to its origin by
+// the usual agent instead, so that the program does its own TLS and nothing is sent through the proxy twice.
+function unwrapRequests(proxy) {
+  const [http, https] = [require("http"), require("https")];
+  const { request } = http;
+  http.request = function (options, ...rest) {
+    const [, origin, path] = /^(https?:\/\/[^/?]+)(\/.*)$/.exec(options?.path) ?? [];
+    if (!origin || (options.hostname ?? options.host) !== proxy.hostname) return request.apply(this, arguments);
+    const { protocol, hostname, port } = require("url").urlToHttpOptions(new URL(origin));
+    const direct = { ...options, protocol, host: hostname, hostname, port, path };
+    if (protocol === "http:") return request(direct, ...rest);
+    const agent = [options.agents?.https, options.agent].find((each) => each?.protocol === protocol);
+    return https.request({ ...direct, agent }, ...rest);
+  };
 }
 
 function connectForFetch(proxy, { protocol, hostname, port }, done) {
@@ -74,8 +93,9 @@ function routeFetch(proxy) {
   };
 }
 
-if (process.env.https_proxy && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
+if (process.env.https_proxy) {
   const proxy = new URL(process.env.https_proxy);
   routeAgents(proxy);
-  if (globalThis.fetch) routeFetch(proxy);
+  unwrapRequests(proxy);
+  if (!hasOwnSupport && globalThis.fetch) routeFetch(proxy);
 }

@@ -2,18 +2,22 @@
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use futures_util::future::select_ok;
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use super::request::Request;
 use super::session::Operation;
+use crate::client::tls::client_config;
 use crate::config::ProxyConfig;
 use crate::controls::{Layer, without};
 use crate::policy::egress::{Host, Refusal, Target, check_address};
@@ -23,14 +27,23 @@ const STAGGER: Duration = Duration::from_millis(250);
 const ADDRESSES_PER_FAMILY: usize = 4;
 const UPSTREAM_HEAD_MAX_BYTES: usize = 8 << 10;
 
+/// It trusts the host's authorities, which are read when an https URL is first asked for.
+static TLS: LazyLock<Result<TlsConnector, String>> = LazyLock::new(|| Ok(Arc::new(client_config(None)?).into()));
+
 pub enum Failure {
     Refused(Refusal),
     NotResolved,
     Unreachable(io::Error),
+    NotSecured(io::Error),
+}
+
+pub enum Stream {
+    Bare(TcpStream),
+    Secured(Box<TlsStream<TcpStream>>),
 }
 
 pub struct Origin<'a> {
-    pub stream: TcpStream,
+    pub stream: Stream,
     /// If the other end is an upstream proxy that waits for a plain request, the header lines that it needs.
     pub proxy_headers: Option<&'a str>,
 }
@@ -44,12 +57,27 @@ pub async fn dial<'a>(request: &Request, operation: &'a Operation) -> Result<Ori
     }
     let upstream = operation.proxy.upstream.as_ref();
     let by_name = upstream.filter(|upstream| upstream.resolves && matches!(target.host, Host::Name(_)));
+    let is_secure = request.plain.as_ref().map(|plain| plain.is_secure);
     let (stream, proxy_headers) = match by_name {
-        Some(upstream) if request.plain.is_some() => (upstream.connect().await, Some(upstream.headers.as_str())),
+        Some(upstream) if is_secure == Some(false) => (upstream.connect().await, Some(upstream.headers.as_str())),
         Some(upstream) => (upstream.tunnel(&target.to_string()).await, None),
         None => (connect_to_any(&checked_addresses(target, operation).await?, upstream).await, None),
     };
-    Ok(Origin { stream: stream.map_err(Failure::Unreachable)?, proxy_headers })
+    let stream = stream.map_err(Failure::Unreachable)?;
+    stream.set_nodelay(true).ok();
+    let stream = match is_secure {
+        Some(true) => Stream::Secured(Box::new(secure(stream, &target.host).await.map_err(Failure::NotSecured)?)),
+        _ => Stream::Bare(stream),
+    };
+    Ok(Origin { stream, proxy_headers })
+}
+
+async fn secure(stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {
+    let name = match host {
+        Host::Name(name) => ServerName::try_from(name.clone()).map_err(io::Error::other)?,
+        Host::Address(address) => ServerName::from(*address),
+    };
+    TLS.clone().map_err(io::Error::other)?.connect(name, stream).await
 }
 
 async fn checked_addresses(target: &Target, operation: &Operation) -> Result<Vec<SocketAddr>, Failure> {

@@ -4,14 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::net::tcp::WriteHalf;
 use tokio::time::timeout;
 
-use super::dial::{Failure, Origin, dial, status_of};
+use super::dial::{Failure, Origin, Stream, dial, status_of};
 use super::journal::{Journal, Traffic};
-use super::relay::{Activity, Broken, Leg, Source, discard, read_head, read_line};
+use super::relay::{Activity, Broken, Leg, Sink, Source, discard, ends, read_head, read_line};
 use super::request::{self, Body, Request};
 use super::session::Operation;
 use crate::config::ProxyConfig;
@@ -31,21 +30,25 @@ struct Rejection {
 
 pub async fn serve(mut client: TcpStream, operation: &Operation) {
     client.set_nodelay(true).ok();
-    let (reader, mut writer) = client.split();
-    let mut reader = BufReader::new(reader);
+    if converse(ends(client.split()), operation).await.is_err() {
+        client.set_zero_linger().ok();
+    }
+}
+
+/// After an error the client must be reset.
+async fn converse((mut reader, mut writer): (Source<'_>, Sink<'_>), operation: &Operation) -> Result<(), Broken> {
     let opened = match read_request(&mut reader, operation).await {
         Ok(Some(request)) => open(&request, operation).await.map(|(origin, traffic)| (request, origin, traffic)),
-        Ok(None) => return,
+        Ok(None) => return Ok(()),
         Err(rejection) => Err(rejection),
     };
     match opened {
         Ok((request, origin, traffic)) => {
-            if relay(&request, (reader, writer), origin, &traffic, &operation.proxy.config).await.is_err() {
-                client.set_zero_linger().ok();
-            }
+            relay(&request, (reader, writer), origin, &traffic, &operation.proxy.config).await
         }
         Err(rejection) => {
             timeout(LINGER, rejection.deliver(&mut reader, &mut writer)).await.ok();
+            Ok(())
         }
     }
 }
@@ -91,6 +94,11 @@ async fn open<'a>(request: &Request, operation: &'a Operation) -> Result<(Origin
         Ok(Err(Failure::Unreachable(error))) => {
             ("502 Bad Gateway", true, "unreachable", format!("cannot be reached: {error}"))
         }
+        Ok(Err(Failure::NotSecured(error))) => {
+            // It may quote the origin's certificate, and goes into a status line.
+            let error = error.to_string().replace(|character: char| character.is_control(), " ");
+            ("502 Bad Gateway", true, "unreachable", format!("failed in TLS: {error}"))
+        }
         Err(_) => ("504 Gateway Timeout", true, "unreachable", "did not answer in time".to_owned()),
     };
     journal.record(Some(target), allowed, Some(reason));
@@ -98,7 +106,7 @@ async fn open<'a>(request: &Request, operation: &'a Operation) -> Result<(Origin
 }
 
 impl Rejection {
-    async fn deliver(&self, reader: &mut Source<'_>, writer: &mut WriteHalf<'_>) -> io::Result<u64> {
+    async fn deliver(&self, reader: &mut Source<'_>, writer: &mut Sink<'_>) -> io::Result<u64> {
         let Self { status, text } = self;
         let body = format!("{SIGNATURE} {text}\n");
         // Of a failed CONNECT, most clients show only the status line.
@@ -112,10 +120,10 @@ impl Rejection {
     }
 }
 
-/// Each direction ends by itself, so half-close works. After an error the client must be reset.
+/// Each direction ends by itself, so half-close works.
 async fn relay(
     request: &Request,
-    (from_client, mut to_client): (Source<'_>, WriteHalf<'_>),
+    (from_client, mut to_client): (Source<'_>, Sink<'_>),
     mut origin: Origin<'_>,
     traffic: &Traffic,
     config: &ProxyConfig,
@@ -123,11 +131,13 @@ async fn relay(
     if request.plain.is_none() {
         to_client.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await.or(Err(Broken::Sink))?;
     }
-    origin.stream.set_nodelay(true).ok();
-    let (from_origin, to_origin) = origin.stream.split();
+    let (from_origin, to_origin) = match &mut origin.stream {
+        Stream::Bare(stream) => ends(stream.split()),
+        Stream::Secured(stream) => ends(tokio::io::split(stream)),
+    };
     let activity = &Activity::starting_now();
     let up = Leg { source: from_client, sink: to_origin, count: &traffic.up, activity };
-    let down = Leg { source: BufReader::new(from_origin), sink: to_client, count: &traffic.down, activity };
+    let down = Leg { source: from_origin, sink: to_client, count: &traffic.down, activity };
     let plain = request.plain.as_ref().map(|plain| (plain.head(origin.proxy_headers), plain.body));
     let is_plain = plain.is_some();
     tokio::select! {

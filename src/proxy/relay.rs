@@ -1,4 +1,5 @@
 //! Moves bytes from one socket to another through a pipe, so that they never enter the proxy's memory.
+//! Only those that it must encrypt or decrypt do.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
@@ -7,7 +8,8 @@ use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl};
 use parking_lot::Mutex;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, Interest};
+use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::Instant;
 
@@ -17,7 +19,40 @@ const SPARE_PIPES_MAX: usize = 16;
 /// Empty pipes. A connection holds one only while it has bytes on the way.
 static SPARE_PIPES: Mutex<Vec<(PipeReader, PipeWriter)>> = Mutex::new(Vec::new());
 
-pub type Source<'a> = BufReader<ReadHalf<'a>>;
+pub type Source<'a> = BufReader<Box<dyn Incoming + 'a>>;
+pub type Sink<'a> = Box<dyn Outgoing + 'a>;
+
+/// One direction of a connection.
+pub trait Half: Unpin + Send + Sync {
+    /// `None` under TLS.
+    fn socket(&self) -> Option<&TcpStream> {
+        None
+    }
+}
+
+impl Half for ReadHalf<'_> {
+    fn socket(&self) -> Option<&TcpStream> {
+        Some(self.as_ref())
+    }
+}
+
+impl Half for WriteHalf<'_> {
+    fn socket(&self) -> Option<&TcpStream> {
+        Some(self.as_ref())
+    }
+}
+
+impl<T: Send + Sync> Half for tokio::io::ReadHalf<T> {}
+impl<T: Send + Sync> Half for tokio::io::WriteHalf<T> {}
+
+pub trait Incoming: Half + AsyncRead {}
+pub trait Outgoing: Half + AsyncWrite {}
+impl<T: Half + AsyncRead> Incoming for T {}
+impl<T: Half + AsyncWrite> Outgoing for T {}
+
+pub fn ends<'a>((incoming, outgoing): (impl Incoming + 'a, impl Outgoing + 'a)) -> (Source<'a>, Sink<'a>) {
+    (BufReader::new(Box::new(incoming)), Box::new(outgoing))
+}
 
 /// Which end of a leg failed.
 #[derive(Debug, PartialEq, Eq)]
@@ -42,39 +77,48 @@ impl Activity {
     }
 }
 
-/// One direction of a connection.
+/// The way from one end to the other.
 pub struct Leg<'a> {
     pub source: Source<'a>,
-    pub sink: WriteHalf<'a>,
+    pub sink: Sink<'a>,
     pub count: &'a AtomicU64,
     pub activity: &'a Activity,
 }
 
 impl Leg<'_> {
     pub async fn send(&mut self, bytes: &[u8]) -> Result<(), Broken> {
-        self.sink.write_all(bytes).await.or(Err(Broken::Sink))?;
+        write(&mut self.sink, bytes).await?;
         self.note(bytes.len());
         Ok(())
     }
 
     /// Passes on `limit` bytes, or fewer if the source ends. Returns how many.
     pub async fn pass(&mut self, limit: u64) -> Result<u64, Broken> {
-        let buffered = (self.source.buffer().len() as u64).min(limit) as usize;
-        self.sink.write_all(&self.source.buffer()[..buffered]).await.or(Err(Broken::Sink))?;
-        self.source.consume(buffered);
-        self.note(buffered);
-        let mut passed = buffered as u64;
+        let mut passed = 0;
         while passed < limit {
-            match self.pass_one_pipeful((limit - passed).min(PIPE_BYTES as u64) as usize).await? {
-                0 => break,
-                moved => passed += moved as u64,
+            let most = (limit - passed).min(PIPE_BYTES as u64) as usize;
+            let moved = match (self.source.buffer(), self.source.get_ref().socket(), self.sink.socket()) {
+                ([], Some(source), Some(sink)) => self.pass_one_pipeful(source, sink, most).await?,
+                _ => self.pass_one_bufferful(most).await?,
+            };
+            if moved == 0 {
+                break;
             }
+            passed += moved as u64;
         }
         Ok(passed)
     }
 
-    async fn pass_one_pipeful(&self, limit: usize) -> Result<usize, Broken> {
-        let (source, sink) = (self.source.get_ref().as_ref(), self.sink.as_ref());
+    async fn pass_one_bufferful(&mut self, limit: usize) -> Result<usize, Broken> {
+        let buffered = self.source.fill_buf().await.or(Err(Broken::Source))?;
+        let count = buffered.len().min(limit);
+        write(&mut self.sink, &buffered[..count]).await?;
+        self.source.consume(count);
+        self.note(count);
+        Ok(count)
+    }
+
+    async fn pass_one_pipeful(&self, source: &TcpStream, sink: &TcpStream, limit: usize) -> Result<usize, Broken> {
         let fill = || {
             let pipe = take_pipe()?;
             match splice(source, &pipe.1, limit) {
@@ -100,6 +144,11 @@ impl Leg<'_> {
         self.count.fetch_add(bytes as u64, Ordering::Relaxed);
         *self.activity.0.lock() = Instant::now();
     }
+}
+
+async fn write(sink: &mut Sink<'_>, bytes: &[u8]) -> Result<(), Broken> {
+    sink.write_all(bytes).await.or(Err(Broken::Sink))?;
+    sink.flush().await.or(Err(Broken::Sink))
 }
 
 fn splice(from: impl AsFd, to: impl AsFd, limit: usize) -> io::Result<usize> {

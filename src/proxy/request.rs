@@ -21,6 +21,8 @@ pub struct Request {
 /// A plain HTTP request, to be sent on.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Plain {
+    /// The URL is https, so the proxy speaks TLS to the origin. axios and BusyBox's wget ask in this way.
+    pub is_secure: bool,
     method: String,
     /// With its query, byte for byte as it came.
     path: String,
@@ -56,10 +58,13 @@ pub fn parse(head: &[u8]) -> Result<Request, BadRequest> {
         let target = Target::parse(uri, None).or(Err(BadRequest("CONNECT takes host:port")))?;
         return Ok(Request { host_agrees: agrees(host, &target, target.port), target, plain: None });
     }
-    let (authority, path) = split_url(uri)?;
-    let target = Target::parse(authority, Some(80)).or(Err(BadRequest("the URL has no valid host and port")))?;
+    let (is_secure, authority, path) = split_url(uri)?;
+    let default_port = if is_secure { 443 } else { 80 };
+    let target =
+        Target::parse(authority, Some(default_port)).or(Err(BadRequest("the URL has no valid host and port")))?;
     let states_port = split_port(host.unwrap_or(authority)).1.is_some();
     let plain = Plain {
+        is_secure,
         method: method.to_owned(),
         path,
         minor_version,
@@ -67,18 +72,21 @@ pub fn parse(head: &[u8]) -> Result<Request, BadRequest> {
         header_lines: lines_of(headers),
         body: body_of(headers, minor_version)?,
     };
-    Ok(Request { host_agrees: agrees(host, &target, 80), target, plain: Some(plain) })
+    Ok(Request { host_agrees: agrees(host, &target, default_port), target, plain: Some(plain) })
 }
 
 fn agrees(host: Option<&str>, target: &Target, default_port: u16) -> bool {
     host.is_none_or(|host| Target::parse(host, Some(default_port)).as_ref() == Ok(target))
 }
 
-fn split_url(url: &str) -> Result<(&str, String), BadRequest> {
-    let rest = url.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("http")).map(|(_, rest)| rest);
-    let rest = rest.ok_or(BadRequest("a proxy takes a whole http:// URL, or CONNECT for https"))?;
+fn split_url(url: &str) -> Result<(bool, &str, String), BadRequest> {
+    let (scheme, rest) = url.split_once("://").unwrap_or_default();
+    let is_secure = scheme.eq_ignore_ascii_case("https");
+    if !is_secure && !scheme.eq_ignore_ascii_case("http") {
+        return Err(BadRequest("a proxy takes a whole http:// or https:// URL, or CONNECT"));
+    }
     let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-    Ok((authority, if path.starts_with('/') { path.to_owned() } else { format!("/{path}") }))
+    Ok((is_secure, authority, if path.starts_with('/') { path.to_owned() } else { format!("/{path}") }))
 }
 
 fn only_value<'a>(headers: &[Header<'a>], name: &str) -> Result<Option<&'a str>, BadRequest> {
@@ -128,7 +136,8 @@ impl Plain {
     /// A connection carries one request, so that a second cannot name another host to the same server.
     pub fn head(&self, for_proxy: Option<&str>) -> Vec<u8> {
         let Self { method, path, minor_version, authority, .. } = self;
-        let base = for_proxy.map(|_| format!("http://{authority}")).unwrap_or_default();
+        let scheme = if self.is_secure { "https" } else { "http" };
+        let base = for_proxy.map(|_| format!("{scheme}://{authority}")).unwrap_or_default();
         let start = format!("{method} {base}{path} HTTP/1.{minor_version}\r\nHost: {authority}\r\n");
         [start.as_bytes(), for_proxy.unwrap_or("").as_bytes(), &self.header_lines, b"Connection: close\r\n\r\n"]
             .concat()
@@ -168,6 +177,8 @@ mod tests {
             ("GET http://a.test/ HTTP/1.1\nHost: b.test", false),
             ("GET http://a.test:81/ HTTP/1.1\nHost: a.test", false),
             ("GET http://a.test/ HTTP/1.1\nHost:", false),
+            ("GET https://a.test/ HTTP/1.1\nHost: a.test", true),
+            ("GET https://a.test/ HTTP/1.1\nHost: a.test:80", false),
             ("CONNECT a.test:443 HTTP/1.0", true),
             ("CONNECT a.test:443 HTTP/1.1\nHost: a.test", true),
             ("CONNECT a.test:443 HTTP/1.1\nHost: b.test:443", false),
@@ -180,7 +191,7 @@ mod tests {
     fn what_has_two_readings_is_refused() {
         for lines in [
             "GET / HTTP/1.1\nHost: a.test",
-            "GET https://a.test/ HTTP/1.1",
+            "GET ftp://a.test/ HTTP/1.1",
             "GET http://a.test@b.test/ HTTP/1.1",
             "GET http://a.test#@b.test/ HTTP/1.1",
             "GET http://a.test\\@b.test/ HTTP/1.1",

@@ -80,13 +80,13 @@ def website(folder: Path, certificate: Path | None = None) -> Callable[[socket.s
     return serve
 
 
-def make_certificate(path: Path, domain: str) -> None:
+def make_certificate(path: Path, domain: str, *options: str) -> None:
     """Self-signed, for `domain` and the names directly below it."""
     command(
         *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
         *("-nodes", "-days", "2", "-subj", f"/CN={domain}"),
         *("-addext", f"subjectAltName=DNS:{domain},DNS:*.{domain}"),
-        *("-out", path, "-keyout", path.with_suffix(".key")),
+        *("-out", path, "-keyout", path.with_suffix(".key"), *options),
     )
 
 

@@ -9,6 +9,7 @@ import threading
 
 from harness import MIB, cli, host_only, kernel, wait_for
 from harness.network import EGRESS, ORIGIN, ORIGIN_ADDRESS, NetworkScenario, decisions, entered
+from harness.origins import make_certificate, website
 
 PATIENCE_S = 120
 
@@ -328,3 +329,33 @@ class Upstream(ProxyScenario):
         lines = [head.split(" HTTP/")[0] for head in heads]
         self.assertEqual(lines, [f"GET http://{ORIGIN}/hello.txt", f"CONNECT {ORIGIN}:443"])
         self.assertEqual(host.resolver.asked, [])
+
+
+@host_only
+class HttpsUrls(ProxyScenario):
+    """`GET https://…`, for which the proxy speaks TLS to the origin."""
+
+    def test_the_origin_must_have_a_certificate_that_the_host_trusts(self):
+        operation = self.operation()
+        answer = operation.ask(f"GET https://{ORIGIN}/hello.txt HTTP/1.1\nHost: {ORIGIN}\n\n")
+        self.assertRegex(answer, r"^HTTP/1.1 502 .*invalid peer certificate")
+        answer = operation.ask("GET https://unlisted.test/ HTTP/1.1\n\n")
+        self.assert_forbidden(answer, "unlisted.test:443", "not_listed")
+
+    def test_bodies_pass_both_ways_and_the_name_is_checked(self):
+        host = self.own_host()
+        host.proxy.close()
+        certificate = host.home / "leaf.pem"
+        make_certificate(certificate, ORIGIN, "-addext", "basicConstraints=critical,CA:FALSE")
+        host.serve(ORIGIN_ADDRESS, 444, website(host.site, certificate))
+        host.start_proxy(env={"SSL_CERT_FILE": str(certificate)})
+        operation = self.operation([f"{ORIGIN}:444", f"{ORIGIN_ADDRESS}:444"], host=host)
+        self.assert_served(operation.ask(f"GET https://{ORIGIN}:444/hello.txt HTTP/1.1\n\n"))
+        body = os.urandom(MIB // 2).hex()
+        head = f"POST https://{ORIGIN}:444/echo?a HTTP/1.1\nContent-Length: {MIB}\n\n"
+        seen = json.loads(operation.ask(head + body).split("\r\n\r\n")[1])
+        self.assertEqual((seen["line"], seen["body"] == body), ("POST /echo?a HTTP/1.1", True))
+        answer = operation.ask(f"GET https://{ORIGIN_ADDRESS}:444/ HTTP/1.1\n\n")
+        self.assertRegex(answer, r"^HTTP/1.1 502 .*not valid for name")
+        reached, _ = operation.finish()["egress"]
+        self.assertTrue(reached["bytesUp"] > MIB and reached["bytesDown"] > MIB, reached)

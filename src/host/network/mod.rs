@@ -41,6 +41,9 @@ const LINK_CHECK: &str = "proxyLink";
 const FAILED_PROOF_LASTS: Duration = Duration::from_secs(5);
 /// The names and addresses of the sandbox's own loopback, in each form that some client needs.
 const DIRECT: &str = "localhost,.localhost,sandbox,127.0.0.1,127.0.0.0/8,0.0.0.0,::1";
+/// Maven 3.9, and Maven 4, heed Java's proxy settings only when told to.
+const MAVEN: &str =
+    "-Daether.connector.http.useSystemProperties=true -Daether.transport.apache.useSystemProperties=true";
 const DIRECT_FOR_JAVA: &str = "localhost|*.localhost|sandbox|127.*|0.0.0.0|[::1]";
 
 pub struct ProxyNetwork {
@@ -182,7 +185,7 @@ impl Link {
         let url = format!("http://{host}:{PROXY_PORT}");
         let java =
             ["http", "https"].map(|scheme| format!("-D{scheme}.proxyHost={host} -D{scheme}.proxyPort={PROXY_PORT}"));
-        let java = format!("{} -Dhttp.nonProxyHosts={DIRECT_FOR_JAVA}", java.join(" "));
+        let java = format!("{} -Dhttp.nonProxyHosts={DIRECT_FOR_JAVA} {MAVEN}", java.join(" "));
         [
             ("http_proxy", url.as_str()),
             ("https_proxy", &url),
