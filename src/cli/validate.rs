@@ -34,6 +34,7 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
         }
     }
     crate::gateway::check_profiles(&config.gateway, &manifest)?;
+    crate::ledger::parse_location(&config.gateway).context("gateway.ledger")?;
     println!("valid: manifest {}", manifest.hash);
     Ok(ExitCode::SUCCESS)
 }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 
-use super::postgres::{Postgres, Server};
+use super::postgres::Postgres;
+use super::postgres_server::Server;
 use super::sqlite::Sqlite;
 use crate::wire::OrgId;
 

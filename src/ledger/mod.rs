@@ -8,6 +8,7 @@ mod event;
 pub mod events;
 mod handle;
 mod postgres;
+mod postgres_server;
 pub mod runs;
 mod sqlite;
 #[cfg(test)]
@@ -22,12 +23,19 @@ use crate::operator::files::read_text;
 
 /// Where the configuration says that the ledger is.
 pub fn locate(config: &GatewayConfig) -> anyhow::Result<Location> {
+    let mut location = parse_location(config)?;
+    if let (Location::Postgres(server), Some(file)) = (&mut location, &config.ledger_password_file) {
+        server.config.password(read_text(&credential(file))?.trim_end_matches(['\r', '\n']));
+    }
+    Ok(location)
+}
+
+/// The same without the password, so it reads no file.
+pub fn parse_location(config: &GatewayConfig) -> anyhow::Result<Location> {
     if !["postgresql://", "postgres://"].iter().any(|scheme| config.ledger.starts_with(scheme)) {
         anyhow::ensure!(!config.ledger.contains("://"), "the ledger must be a file or a postgresql:// URL");
         return Ok(Location::Sqlite(std::path::absolute(&config.ledger)?));
     }
-    let password = config.ledger_password_file.as_deref().map(|file| read_text(&credential(file))).transpose()?;
-    let password = password.map(|text| text.trim_end_matches(['\r', '\n']).to_owned());
-    let server = postgres::Server::new(&config.ledger, password, config.ledger_ca.as_deref())?;
+    let server = postgres_server::Server::new(&config.ledger, config.ledger_ca.as_deref())?;
     Ok(Location::Postgres(Box::new(server)))
 }

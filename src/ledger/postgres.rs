@@ -1,21 +1,18 @@
 //! The ledger in PostgreSQL, which several gateways can share.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt::{self, Write as _};
-use std::path::{Path, PathBuf};
+use std::fmt::Write as _;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use sha2::{Digest as _, Sha256};
 use tokio::runtime::Runtime;
-use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, NoTls, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::database::{Cell, Database, Param, Row, schema};
-use crate::client::tls::client_config;
-use crate::operator::files::read_text;
+use super::postgres_server::Server;
 use crate::wire::OrgId;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -30,51 +27,6 @@ const APPEND_ONLY: &str = "
         AS 'BEGIN RAISE EXCEPTION ''the ledger is append-only''; END';
     CREATE TRIGGER events_are_never_changed BEFORE UPDATE OR DELETE OR TRUNCATE ON events
         EXECUTE FUNCTION ledger_is_append_only();";
-
-#[derive(Clone)]
-pub struct Server {
-    config: tokio_postgres::Config,
-    ca: Option<PathBuf>,
-}
-
-impl Server {
-    pub fn new(url: &str, password: Option<String>, ca: Option<&Path>) -> anyhow::Result<Self> {
-        // The error is left out, because it may quote a password.
-        let mut config: tokio_postgres::Config = url.parse().map_err(|_| anyhow!("the ledger's URL is malformed"))?;
-        if let Some(password) = password {
-            config.password(password);
-        }
-        if ca.is_some() {
-            config.ssl_mode(SslMode::Require);
-        }
-        config.application_name("sandbox-gateway");
-        Ok(Self { config, ca: ca.map(Path::to_owned) })
-    }
-
-    /// Whether TLS is pointless: it is optional, and nothing leaves this machine.
-    fn is_plain(&self) -> bool {
-        let is_local = |host: &Host| match host {
-            Host::Tcp(name) => name == "localhost" || name.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()),
-            Host::Unix(_) => true,
-        };
-        match self.config.get_ssl_mode() {
-            SslMode::Disable => true,
-            SslMode::Prefer => self.config.get_hosts().iter().all(is_local),
-            _ => false,
-        }
-    }
-}
-
-impl fmt::Display for Server {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let host = match self.config.get_hosts().first() {
-            Some(Host::Tcp(name)) => name.clone(),
-            Some(Host::Unix(path)) => path.display().to_string(),
-            None => String::new(),
-        };
-        write!(formatter, "postgresql://{host}/{}", self.config.get_dbname().unwrap_or_default())
-    }
-}
 
 /// A blocking connection, for a thread of its own.
 pub struct Postgres {
@@ -96,9 +48,7 @@ impl Postgres {
             runtime.spawn(connection);
             client
         } else {
-            let authorities = server.ca.as_deref().map(read_text).transpose()?;
-            let tls = client_config(authorities.as_deref().map(str::as_bytes)).map_err(anyhow::Error::msg)?;
-            let connector = MakeRustlsConnect::new(tls);
+            let connector = MakeRustlsConnect::new(server.tls()?);
             let (client, connection) = wait(&runtime, server.config.connect(connector))?;
             runtime.spawn(connection);
             client

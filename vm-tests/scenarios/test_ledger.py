@@ -18,7 +18,7 @@ from harness import (
     run_path,
     wait_for,
 )
-from harness.servers import INITDB, Postgres
+from harness.servers import INITDB, Postgres, certificate
 from harness.signing_worker import canonical, digest
 from harness.site import Site, open_site
 
@@ -260,6 +260,29 @@ class OnPostgres(LedgerScenarios, Scenario):
 
     def drop_triggers(self):
         self.sql("DROP TRIGGER events_are_never_changed ON events")
+
+    def test_the_urls_sslmode_and_sslrootcert_are_kept_to(self):
+        """The certificate is for 127.0.0.1, and not for localhost."""
+        self.start()
+        settings = self.site.config["gateway"]
+        url, own = settings["ledger"], settings.pop("ledgerCa")
+        other, _ = certificate(self.folder())
+        for host, query, refusal in (
+            ("127.0.0.1", f"sslmode=verify-full&sslrootcert={own}", None),
+            ("127.0.0.1", f"sslrootcert={own}", None),
+            ("localhost", f"sslmode=verify-ca&sslrootcert={own}", None),
+            ("localhost", f"sslmode=verify-full&sslrootcert={own}", "not valid for name"),
+            ("127.0.0.1", f"sslmode=verify-ca&sslrootcert={other}", "invalid peer certificate"),
+            ("127.0.0.1", "sslmode=verify-full&sslrootcert=system", "invalid peer certificate"),
+        ):
+            with self.subTest(host=host, query=query):
+                self.site.configure(gateway={"ledger": f"{url.replace('127.0.0.1', host)}?{query}"})
+                self.site.must("validate")
+                listed = self.site.cli("ledger", "list")
+                self.assertEqual(listed.returncode != 0, bool(refusal), listed.stderr)
+                self.assertIn(refusal or "", listed.stderr)
+        self.site.configure(gateway={"ledger": f"{url}?sslcert=/a"})
+        self.assertIn("`sslcert`", self.site.cli("validate").stderr)
 
     def everything_stored(self):
         return self.sql("TABLE events; TABLE runs; TABLE stores") + self.postgres.child.log()
