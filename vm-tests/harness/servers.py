@@ -100,6 +100,8 @@ class Haproxy:
         for shipped, ours in {
             "127.0.0.1:7402": f"127.0.0.1:{self.port}",
             "/etc/haproxy/sandbox-ca.pem": str(self.authority),
+            # What HAProxy 3.3 does unless told otherwise, so that any version shows it.
+            "retries 0": "retries 0\n    default-server sni req.hdr(host),field(1,:)",
             "expect status 200": "expect string DEVELOPMENT",
             "inter 2s": "inter 4s fastinter 200ms",  # `inter` also bounds the handshake
         }.items():
