@@ -46,6 +46,28 @@ let
       "all"
     ];
 
+  # The same as in src/host/readiness/sysctls.rs.
+  isOn = value: value != "" && value != "0";
+  unsafeSysctls = {
+    "kernel.core_pattern" = lib.hasPrefix "@";
+    "kernel.hung_task_panic" = isOn;
+    "kernel.panic_on_warn" = isOn;
+    "kernel.warn_limit" = isOn;
+    "vm.overcommit_memory" = value: value == "2";
+    "vm.panic_on_oom" = isOn;
+  };
+  # A kernel parameter is `sysctl.NAME=VALUE`, and for some also the name's last part.
+  valuesOf =
+    name:
+    let
+      pattern = "(sysctl\\.${name}|${lib.removePrefix "kernel." name})=(.*)";
+      matches = filter (match: match != null) (map (builtins.match pattern) config.boot.kernelParams);
+    in
+    [ (toString (config.boot.kernel.sysctl.${name} or null)) ] ++ map lib.last matches;
+  unsafeSettings = attrNames (
+    filterAttrs (name: isUnsafe: any isUnsafe (valuesOf name)) unsafeSysctls
+  );
+
   servers = [
     cfg.gateway
     cfg.proxyOnly
@@ -125,6 +147,13 @@ let
         "limits need the cpu, io, memory and pids controllers. Remove ${parameters} from `boot.kernelParams`."
       )
     )
+    (refuseAll unsafeSettings (
+      names:
+      "a payload could stop the host or reach its core handler through ${names}. Set each to 0, and the pattern to a pipe or a file, in `boot.kernel.sysctl` and `boot.kernelParams`."
+    ))
+    (refuse (
+      config.security.audit.failureMode == "panic"
+    ) "a payload could panic the host by flooding the audit log. Change `security.audit.failureMode`.")
     (refuseAll uidHolders (
       names:
       "${names} would share ids with sandboxes. Move `settings.uids.first` to a range that nobody has."

@@ -53,6 +53,9 @@ in
         })
       ];
 
+      # systemd 262 would make a socket the core handler, which no limit keeps a payload's dump from.
+      services.systemd-coredumpd.enable = false;
+
       tmpfiles.settings.sandbox-supervisor.${root}.d.mode = "0711";
     };
 

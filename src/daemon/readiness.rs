@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::build_info;
 use crate::config::Config;
+use crate::host::readiness::sysctls;
 use crate::host::{Host, Purpose, readiness};
 use crate::sandbox::{Builder, trial};
 use crate::wire::{self, Check, Health};
@@ -16,8 +17,8 @@ use crate::wire::{self, Check, Health};
 /// A proof costs one sandbox, so a flood of health requests shares one.
 const PROOF_LIFE: Duration = Duration::from_secs(1);
 /// Development mode runs without these, and says so in each result.
-const WAIVED_IN_DEVELOPMENT: [&str; 7] =
-    ["cgroup", "cgroupKill", "ioDevice", "quota", "hostUid", "bwrapVersion", "coreLimit"];
+const WAIVED_IN_DEVELOPMENT: [&str; 8] =
+    ["cgroup", "cgroupKill", "ioDevice", "quota", "hostUid", "bwrapVersion", "coreLimit", "kernelSettings"];
 const OLDEST_DEVELOPMENT_BWRAP_MINOR: u32 = 8;
 
 struct Proof {
@@ -29,12 +30,14 @@ struct Proof {
 pub struct Readiness {
     proof: Mutex<Proof>,
     proving: Mutex<()>,
+    is_development: bool,
 }
 
 fn prove(builder: &Builder) -> Proof {
     let host = &builder.host;
     let mut checks = host.assets.checks();
     checks.extend(host.checks.iter().cloned());
+    checks.extend([readiness::core_limit(), sysctls::check()]);
     checks.extend([readiness::namespaces(host.slots.range().map(|range| range.first)), readiness::seccomp()]);
     let is_fatal = |check: &&Check| !check.ok && !WAIVED_IN_DEVELOPMENT.contains(&check.name.as_str());
     if !checks.iter().any(|check| is_fatal(&check)) {
@@ -63,25 +66,32 @@ fn log_change(before: Option<String>, proof: &Proof) {
 
 impl Readiness {
     pub fn prove(builder: &Builder) -> Self {
-        Self { proof: Mutex::new(prove(builder)), proving: Mutex::new(()) }
+        let is_development = builder.host.purpose == Purpose::Development;
+        Self { proof: Mutex::new(prove(builder)), proving: Mutex::new(()), is_development }
     }
 
     /// The names of the failed checks that keep work from running.
     pub fn obstacle(&self) -> Option<String> {
-        self.proof.lock().obstacle.clone()
+        let proved = self.proof.lock().obstacle.clone();
+        proved.or_else(|| self.unsafe_setting().map(str::to_owned))
     }
 
-    /// Proves everything again if the last proof is old, or an asset has changed. While one is under way it
-    /// returns at once.
+    /// Read afresh, so that a change needs no timer and no proof to take effect.
+    pub fn unsafe_setting(&self) -> Option<&'static str> {
+        sysctls::obstacle().filter(|_| !self.is_development)
+    }
+
+    /// Proves everything again if the last proof is old, or an asset or a setting has changed. While one is under
+    /// way it returns at once.
     pub fn refresh(&self, builder: &Builder) {
         let Some(_alone) = self.proving.try_lock() else { return };
         let (is_old, was_ready) = {
             let proof = self.proof.lock();
             (proof.at.elapsed() > PROOF_LIFE, proof.obstacle.is_none())
         };
-        if is_old || (was_ready && !builder.host.assets.are_intact()) {
+        if is_old || (was_ready && (!builder.host.assets.are_intact() || self.unsafe_setting().is_some())) {
             let proof = prove(builder);
-            log_change(self.obstacle(), &proof);
+            log_change(self.proof.lock().obstacle.clone(), &proof);
             *self.proof.lock() = proof;
         }
     }
@@ -97,6 +107,7 @@ impl Readiness {
             let proof = self.proof.lock();
             (proof.checks.clone(), proof.obstacle.is_none() && !is_draining)
         };
+        let can_run = can_run && self.unsafe_setting().is_none();
         let development = host.purpose == Purpose::Development;
         if development {
             checks.push(Check::failed(

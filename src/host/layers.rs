@@ -70,7 +70,6 @@ impl Host {
         let landlock_abi = kernel::landlock_abi().context("cannot ask the kernel about Landlock")?;
         let mut checks = vec![readiness::architecture(), readiness::landlock(landlock_abi, config.landlock)];
         checks.extend(assets.bwrap.as_ref().map(readiness::bwrap_version));
-        checks.push(readiness::core_limit());
 
         let range = note(&mut checks, UidRange::acquire(config.uids), |range| {
             Check::passed("hostUid", format!("{} uids from {}", range.count, range.first))

@@ -1,5 +1,7 @@
 //! The checks of kernel primitives that need no sandbox. Each uses the primitive, and names the usual cause.
 
+pub mod sysctls;
+
 use std::fs;
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -19,6 +21,9 @@ pub const NAMESPACES: [(&str, libc::c_int); 7] = [
     ("cgroup", libc::CLONE_NEWCGROUP),
     ("net", libc::CLONE_NEWNET),
 ];
+
+const APPARMOR: &str = "kernel.apparmor_restrict_unprivileged_userns";
+const APPARMOR_PROFILE: &str = "/etc/apparmor.d/sandbox-supervisor";
 
 fn sysctl(name: &str) -> Option<String> {
     fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok().map(|value| value.trim().to_owned())
@@ -51,16 +56,27 @@ pub fn namespaces(uid: Option<u32>) -> Check {
 
 /// What most often keeps bubblewrap from building a sandbox.
 pub fn sandbox_fix() -> String {
-    let fix = if sysctl("kernel.apparmor_restrict_unprivileged_userns").as_deref() == Some("1") {
-        "AppArmor limits user namespaces: give bwrap a profile with `userns,`, or set the sysctl \
-         kernel.apparmor_restrict_unprivileged_userns to 0"
-    } else if sysctl("vm.memfd_noexec").as_deref() == Some("2") {
+    if sysctl(APPARMOR).as_deref() == Some("1") {
+        return apparmor_fix();
+    }
+    let fix = if sysctl("vm.memfd_noexec").as_deref() == Some("2") {
         "set the sysctl vm.memfd_noexec to 1 or 0: the sandbox's first programs run from sealed memory files"
     } else {
         "run on a dedicated host, not in a container, and keep the unit free of RestrictNamespaces, ProcSubset, \
          RestrictSUIDSGID, ProtectHostname, ProtectKernelTunables, ProtectKernelLogs and ProtectControlGroups"
     };
     fix.to_owned()
+}
+
+/// The profile is for this binary, and bubblewrap inherits it. One for bubblewrap's path would not cover our own
+/// check, nor a bubblewrap that is started by descriptor in another mount namespace.
+fn apparmor_fix() -> String {
+    let binary = std::env::current_exe().unwrap_or_default();
+    format!(
+        "AppArmor limits user namespaces. Write `abi <abi/4.0>, profile sandbox-supervisor {binary:?} \
+         flags=(unconfined) {{ userns, }}` to {APPARMOR_PROFILE}, run `apparmor_parser -r {APPARMOR_PROFILE}` and start \
+         the supervisor again. Or lift the limit for all: `sysctl -w {APPARMOR}=0`, and keep it so in /etc/sysctl.d"
+    )
 }
 
 pub fn seccomp() -> Check {
@@ -87,9 +103,8 @@ pub fn landlock(abi: Option<u32>, switched_on: bool) -> Check {
 
 /// A piped `core_pattern` hands a dump to a root process unless the limit is exactly 1. A socket heeds no limit.
 pub fn core_limit() -> Check {
-    if let Some(pattern) = sysctl("kernel.core_pattern").filter(|pattern| pattern.starts_with('@')) {
-        let detail = format!("kernel.core_pattern is {pattern:?}, a socket that would get every payload's dump");
-        Check::failed("coreLimit", detail, "set the sysctl kernel.core_pattern to a file name or a pipe")
+    if let Some(socket) = sysctls::failure("coreLimit") {
+        socket
     } else if getrlimit(Resource::RLIMIT_CORE).is_ok_and(|(_, hard)| hard >= 1) {
         Check::passed("coreLimit", "a payload's core limit can be set to 1, which stops even piped dumps")
     } else {
@@ -103,5 +118,5 @@ pub fn bwrap_version(bwrap: &Bwrap) -> Check {
         return Check::passed("bwrapVersion", found);
     }
     let detail = format!("{found}, which follows symlinks while it builds a sandbox");
-    Check::failed("bwrapVersion", detail, "install bubblewrap 0.12.0 or later")
+    Check::failed("bwrapVersion", detail, "install bubblewrap 0.12.0 or later, as scripts/setup does")
 }

@@ -31,6 +31,21 @@ let
     "Remove cgroup_disable=memory from" = {
       boot.kernelParams = [ "cgroup_disable=memory" ];
     };
+    "through kernel.core_pattern, kernel.hung_task_panic, kernel.panic_on_warn, kernel.warn_limit, vm.overcommit_memory, vm.panic_on_oom." = {
+      boot.kernel.sysctl = {
+        "kernel.core_pattern" = lib.mkForce "@/run/dumps";
+        "kernel.hung_task_panic" = true;
+        "vm.overcommit_memory" = "2";
+        "vm.panic_on_oom" = 2;
+      };
+      boot.kernelParams = [
+        "panic_on_warn=1"
+        "sysctl.kernel.warn_limit=1"
+      ];
+    };
+    "Change `security.audit.failureMode`" = {
+      security.audit.failureMode = "panic";
+    };
     "mapped, squatter would share ids" = {
       users.users.mapped = {
         isNormalUser = true;

@@ -26,7 +26,11 @@ let
             ./${name}.nix
           ];
           _module.args = { inherit packages; };
-          boot = { inherit kernelPackages; };
+          boot = {
+            inherit kernelPackages;
+            # A test machine has 2, under which a payload's overrun would panic it.
+            kernel.sysctl."vm.panic_on_oom" = lib.mkForce 0;
+          };
           services.sandbox-supervisor.enable = true;
           virtualisation = {
             cores = 2;

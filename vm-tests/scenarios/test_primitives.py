@@ -132,11 +132,5 @@ class Missing(Scenario):
     def test_the_core_limit(self):
         self.start_without("coreLimit", "LimitCORE", unit=["LimitCORE=0"])
 
-    def test_a_socket_for_core_dumps(self):
-        pattern = Path("/proc/sys/kernel/core_pattern")
-        self.addCleanup(pattern.write_text, pattern.read_text())
-        pattern.write_text("@/run/dumps")
-        self.start_without("coreLimit", "a socket")
-
     def test_landlock_switched_off(self):
         self.start_without("landlock", "switched off", config={"landlock": False})
