@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034 # other scripts use the variables
 # Shared by the scripts and their steps. Sourcing it moves to the top of the checkout.
 set -euo pipefail
 # A script's help is the comment at its top.
@@ -6,6 +6,9 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 ZIG_VERSION=0.15.2
+BWRAP_VERSION=0.12.0
+# What systemd and sudo search.
+SYSTEM_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 SKIPPED=77
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/sandbox-supervisor
 PATH=$TOOLS/bin:$PATH:$HOME/.cargo/bin:$TOOLS/conda/bin:/usr/sbin:/sbin
