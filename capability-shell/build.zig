@@ -15,7 +15,7 @@ pub fn build(b: *std.Build) void {
     const imports = [_]std.Build.Module.Import{.{ .name = "options", .module = options.createModule() }};
     for (programs) |program| {
         const root = b.path(program.root);
-        b.installArtifact(b.addExecutable(.{
+        const executable = b.addExecutable(.{
             .name = program.name,
             .root_module = b.createModule(.{
                 .root_source_file = root,
@@ -25,7 +25,10 @@ pub fn build(b: *std.Build) void {
                 .single_threaded = true,
                 .strip = true,
             }),
-        }));
+        });
+        // A Zig program raises its stack limit to this size as it starts, and the payload would inherit that.
+        executable.stack_size = 64 * 1024;
+        b.installArtifact(executable);
         const tested = b.createModule(.{ .root_source_file = root, .target = target, .imports = &imports });
         const tests = b.addTest(.{ .root_module = tested });
         test_step.dependOn(&b.addRunArtifact(tests).step);

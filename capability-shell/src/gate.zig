@@ -9,7 +9,7 @@ pub const packet_max_bytes = 64 * 1024;
 /// The first four bytes of each packet from the supervisor.
 pub const Order = enum(u32) { confine = 0x534e_4301, limit_stack = 0x534e_4302, go = 0x534e_4303, expose = 0x534e_4304, _ };
 
-pub const Event = enum(u32) { hello = 1, ready = 2, confined = 3, exited = 4, failed = 5 };
+pub const Event = enum(u32) { hello = 1, ready = 2, confined = 3, exited = 4, failed = 5, outlived = 6 };
 
 /// What went wrong in a `failed` report.
 pub const Stage = enum(u32) { none = 0, landlock = 1, request = 2, spawn = 3, cwd = 4, exec = 5, file = 6 };
@@ -18,8 +18,7 @@ const Report = extern struct { event: Event, stage: Stage, value: u32 };
 
 pub const Packet = struct {
     bytes: []u8,
-    /// A Landlock ruleset, if one came with it.
-    ruleset: ?i32,
+    descriptors: [descriptors_max]?i32,
 
     pub fn order(packet: Packet) Order {
         if (packet.bytes.len < @sizeOf(Order)) quit();
@@ -27,7 +26,9 @@ pub const Packet = struct {
     }
 };
 
-const OneDescriptor = extern struct { len: usize, level: i32, type: i32, fd: i32, padding: i32 };
+/// GO brings the three standard streams and a Landlock ruleset.
+const descriptors_max = 4;
+const Descriptors = extern struct { len: usize, level: i32, type: i32, fds: [descriptors_max]i32 };
 const scm_rights = 1;
 
 /// Anything but an explicit order ends the sandbox, end-of-file above all.
@@ -37,21 +38,25 @@ pub fn quit() noreturn {
 
 pub fn receive(buffer: []u8) Packet {
     var parts = [_]std.posix.iovec{.{ .base = buffer.ptr, .len = buffer.len }};
-    var control = std.mem.zeroes(OneDescriptor);
+    var control = std.mem.zeroes(Descriptors);
     var message: linux.msghdr = .{
         .name = null,
         .namelen = 0,
         .iov = &parts,
         .iovlen = parts.len,
         .control = &control,
-        .controllen = @sizeOf(OneDescriptor),
+        .controllen = @sizeOf(Descriptors),
         .flags = 0,
     };
     const count = linux.recvmsg(fd, &message, linux.MSG.CMSG_CLOEXEC);
     if (linux.E.init(count) != .SUCCESS or count == 0) quit();
     if (message.flags & (linux.MSG.TRUNC | linux.MSG.CTRUNC) != 0) quit();
-    const has_descriptor = message.controllen > 0 and control.level == linux.SOL.SOCKET and control.type == scm_rights;
-    return .{ .bytes = buffer[0..count], .ruleset = if (has_descriptor) control.fd else null };
+    var packet: Packet = .{ .bytes = buffer[0..count], .descriptors = @splat(null) };
+    if (message.controllen > 0 and control.level == linux.SOL.SOCKET and control.type == scm_rights) {
+        const received = (control.len - @offsetOf(Descriptors, "fds")) / @sizeOf(i32);
+        for (packet.descriptors[0..received], control.fds[0..received]) |*slot, descriptor| slot.* = descriptor;
+    }
+    return packet;
 }
 
 pub fn report(event: Event, value: u32) void {

@@ -17,7 +17,7 @@ pub fn main() noreturn {
     var buffer: [@sizeOf(gate.Order)]u8 = undefined;
     const packet = gate.receive(&buffer);
     if (packet.order() != .confine) gate.quit();
-    const applied = gate.confine(packet.ruleset);
+    const applied = gate.confine(packet.descriptors[0]);
 
     gate.closeOnExec(own_image_fd);
     gate.closeOnExec(shell_image_fd);

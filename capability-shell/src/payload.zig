@@ -31,13 +31,30 @@ pub fn enterDomain(request: *const Request) void {
     _ = gate.must(.cwd, files.enter(request.cwd));
 }
 
+const all_children = 0x4000_0000;
+
 /// As pid 1 the shell also inherits every orphan. The supervisor's deadline bounds this loop.
 pub fn reapUntil(main_pid: usize) u32 {
     while (true) {
         var status: u32 = 0;
-        const all_children = 0x4000_0000;
         const pid = linux.wait4(-1, &status, all_children, null);
         if (linux.E.init(pid) == .INTR) continue;
         if (gate.must(.spawn, pid) == main_pid) return status;
+    }
+}
+
+/// Returns the program's `status` once all that it left behind has ended. If anything still runs, the supervisor
+/// hears of it first, and decides how long this may take.
+pub fn awaitChildren(status: u32) u32 {
+    var flags: u32 = all_children | linux.W.NOHANG;
+    while (true) {
+        var ignored: u32 = 0;
+        const pid = linux.wait4(-1, &ignored, flags, null);
+        if (linux.E.init(pid) == .CHILD) return status;
+        if (pid != 0) continue;
+        // From now on, the end of a stream means that no child holds it.
+        for (0..3) |stream| _ = linux.close(@intCast(stream));
+        gate.report(.outlived, status);
+        flags = all_children;
     }
 }

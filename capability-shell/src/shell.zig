@@ -38,7 +38,7 @@ fn handle(go: *const request.Request) u32 {
     switch (go.handler) {
         .artifact_read => files.read(go.*),
         .artifact_write => files.write(go.*),
-        .exec_argv => return payload.exec(go),
+        .exec_argv => return payload.awaitChildren(payload.exec(go)),
         .browser_action => return browser.run(go),
     }
     return 0;
@@ -70,7 +70,12 @@ fn readRequest(first: gate.Packet) request.Request {
     while (filled < end) filled += gate.receive(message[filled..end]).bytes.len;
 
     var go = request.parse(header, message[header_bytes..end], &words) catch gate.fail(.request, .INVAL);
-    go.ruleset = first.ruleset;
+    go.ruleset = first.descriptors[3];
+    for (first.descriptors[0..3], 0..) |given, standard| {
+        const stream = given orelse gate.fail(.request, .BADF);
+        _ = gate.must(.spawn, linux.dup3(stream, @intCast(standard), 0));
+        _ = linux.close(stream);
+    }
     return go;
 }
 

@@ -1,4 +1,4 @@
-//! The bounds on what is admitted: memory for requests and results, the queue and running operations.
+//! The bounds on what is admitted: memory for requests and results, the queue, running operations and their load.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,6 +7,7 @@ use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::config::Config;
+use crate::host::load::{Demand, Load, Share};
 use crate::http::holding;
 use crate::policy::admission::Admitted;
 use crate::wire::{ApiError, ErrorCode};
@@ -22,11 +23,13 @@ pub struct Capacity {
     /// Queued and running together.
     places: Arc<Semaphore>,
     running: Arc<Semaphore>,
+    load: Arc<Load>,
 }
 
 /// The right to run.
 pub struct Turn {
     _held: Option<OwnedSemaphorePermit>,
+    pub share: Arc<Share>,
 }
 
 /// A result's part of the total.
@@ -46,7 +49,7 @@ fn at_capacity(what: &str) -> ApiError {
 }
 
 impl Capacity {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, supply: Demand) -> Self {
         let admission = &config.admission;
         let semaphore = |permits| Arc::new(Semaphore::new(permits));
         Self {
@@ -56,6 +59,7 @@ impl Capacity {
             result_max_bytes: admission.max_request_bytes.saturating_add(admission.result_cache_bytes),
             places: semaphore(admission.max_concurrent + admission.max_queued),
             running: semaphore(admission.max_concurrent),
+            load: Load::new(supply),
         }
     }
 
@@ -88,8 +92,10 @@ impl Capacity {
         Arc::clone(&self.repeats).try_acquire_owned().map_err(|_| at_capacity("too many repeats are waiting"))
     }
 
-    /// First come, first served.
-    pub async fn turn(&self, _: &Admitted) -> Turn {
-        Turn { _held: Arc::clone(&self.running).acquire_owned().await.ok() }
+    /// First come, first served. Until it has been looked at, an operation is taken to be one busy, growing thread.
+    pub async fn turn(&self, Admitted { limits, .. }: &Admitted) -> Turn {
+        let _held = Arc::clone(&self.running).acquire_owned().await.ok();
+        let demand = Demand { cpu_millis: limits.cpu_max.millis().min(1000), memory_bytes: limits.memory_max_bytes };
+        Turn { _held, share: Arc::new(self.load.admit(demand).await) }
     }
 }

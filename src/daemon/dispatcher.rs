@@ -126,7 +126,14 @@ impl Daemon {
         };
         live.is_running.store(true, Ordering::Relaxed);
         let Ticket { admitted, state, place } = ticket;
-        let job = Job { submitted, admitted, control: Arc::clone(&live.control), state, queued: arrived.elapsed() };
+        let job = Job {
+            submitted,
+            admitted,
+            control: Arc::clone(&live.control),
+            state,
+            queued: arrived.elapsed(),
+            share: Arc::clone(&turn.share),
+        };
         let control = Arc::clone(&live.control);
         let mut running =
             tokio::task::spawn_blocking(move || self.run(&live, job, forward, (berth, turn, place, memory)));

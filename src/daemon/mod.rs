@@ -30,7 +30,7 @@ use crate::config::Config;
 use crate::evidence::Witness;
 use crate::host::keys::KeyFiles;
 use crate::host::network::ProxyNetwork;
-use crate::host::{Host, Purpose};
+use crate::host::{Host, Purpose, load};
 use crate::sandbox::{Builder, Services, StateQuotas};
 use crate::store::Store;
 use crate::wire::{Keys, ManifestView, ProfileView};
@@ -79,7 +79,10 @@ impl Daemon {
         let pool = pool::Pool::start(Arc::clone(&services), &config, readiness.obstacle().is_none())?;
         Ok(Arc::new(Self {
             registry: registry::Registry::new(config.admission.result_cache_bytes),
-            capacity: capacity::Capacity::new(&config),
+            capacity: capacity::Capacity::new(
+                &config,
+                load::supply(host.cgroups.as_ref().map(|branch| &*branch.path))?,
+            ),
             disk: disk::Disk::new(&config, &host)?,
             metrics: metrics::Metrics::default(),
             is_draining: AtomicBool::new(false),

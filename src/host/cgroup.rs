@@ -40,6 +40,9 @@ pub struct CgroupLimits {
 pub struct Totals {
     pub user: Duration,
     pub system: Duration,
+    /// Held back by `cpu.max`, added up over the CPUs.
+    pub throttled: Duration,
+    pub io_calls: u64,
     pub read_bytes: u64,
     pub written_bytes: u64,
 }
@@ -49,8 +52,25 @@ pub struct Totals {
 pub struct Extremes {
     pub memory_peak_bytes: Option<u64>,
     pub pids_peak: Option<u64>,
-    pub killed_for_memory: bool,
+    pub killed_for_memory: Option<OutOfMemory>,
     pub fork_refused: bool,
+}
+
+/// Whose memory ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutOfMemory {
+    Own,
+    /// The host's, or that of a cgroup around the sandbox.
+    Shared,
+}
+
+/// What a sandbox holds now.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// What its programs allocated, shared memory included.
+    pub own_bytes: u64,
+    /// All but the caches.
+    pub pinned_bytes: u64,
 }
 
 /// The sum of a key's values in a file of `key value` lines or of `key=value` words.
@@ -159,17 +179,44 @@ impl Cgroup {
 
     pub fn totals(&self) -> io::Result<Totals> {
         let (cpu, io) = (self.read("cpu.stat")?, self.read("io.stat")?);
-        let [user, system] = ["user_usec", "system_usec"].map(|key| Duration::from_micros(total(&cpu, key)));
+        let [user, system, throttled] =
+            ["user_usec", "system_usec", "throttled_usec"].map(|key| Duration::from_micros(total(&cpu, key)));
         // A loop device's traffic shows again on the disk under it.
         let busiest = |key| io.lines().map(|device| total(device, key)).max().unwrap_or(0);
-        Ok(Totals { user, system, read_bytes: busiest("rbytes"), written_bytes: busiest("wbytes") })
+        let io_calls = busiest("rios").max(busiest("wios"));
+        Ok(Totals {
+            user,
+            system,
+            throttled,
+            io_calls,
+            read_bytes: busiest("rbytes"),
+            written_bytes: busiest("wbytes"),
+        })
+    }
+
+    pub fn memory(&self) -> io::Result<Memory> {
+        let stat = self.read("memory.stat")?;
+        let [anon, shmem, file, slab] = ["anon", "shmem", "file", "slab_reclaimable"].map(|key| total(&stat, key));
+        let pinned_bytes = (self.number("memory.current")? + shmem).saturating_sub(file + slab);
+        Ok(Memory { own_bytes: anon + shmem, pinned_bytes })
+    }
+
+    pub fn memory_events(&self) -> io::Result<File> {
+        Ok(openat(&*self.folder, "memory.events", OFlag::O_CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub fn set_memory_high(&self, bytes: u64) -> io::Result<()> {
+        self.write("memory.high", bytes)
     }
 
     pub fn extremes(&self) -> io::Result<Extremes> {
+        // `oom_kill` counts any killer's victims. `oom` counts only for the cgroup whose limit was reached.
+        let events = self.read("memory.events")?;
+        let whose = if total(&events, "oom") > 0 { OutOfMemory::Own } else { OutOfMemory::Shared };
         Ok(Extremes {
             memory_peak_bytes: self.number("memory.peak").ok(),
             pids_peak: self.number("pids.peak").ok(),
-            killed_for_memory: total(&self.read("memory.events")?, "oom_kill") > 0,
+            killed_for_memory: (total(&events, "oom_kill") > 0).then_some(whose),
             fork_refused: total(&self.read("pids.events")?, "max") > 0,
         })
     }

@@ -1,15 +1,18 @@
 //! What the supervisor takes from the host, and proves about it.
 
 pub mod assets;
+pub mod brake;
 pub mod cgroup;
 pub mod delegation;
 mod etc;
 mod image;
 pub mod keys;
 mod layers;
+pub mod load;
 pub mod network;
 pub mod quota;
 pub mod readiness;
+pub mod refusals;
 pub mod root;
 pub mod runtime;
 pub mod slots;

@@ -6,6 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
+use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
+
+use super::refusals::Refusals;
 use super::retry_until;
 use crate::policy::Root;
 use crate::policy::limits::Quota;
@@ -16,24 +19,20 @@ use crate::sys::quota::{project_of, read, set_limits, set_project};
 const FIRST_PROJECT: u32 = 0x4000_0000;
 const FIRST_STATE_PROJECT: u32 = 0x6000_0000;
 const PROJECT_SPAN: u32 = 0x2000_0000;
-const HIT_MARGIN_BYTES: u64 = 1 << 20;
 const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A filesystem that accounts by project.
 pub struct Quotas {
     filesystem: File,
-}
-
-/// The kernel counts no refusals, so a quota was hit if it is all but used up.
-pub fn is_hit(record: &Record) -> bool {
-    let is_full = record.used_bytes > 0 && record.used_bytes + HIT_MARGIN_BYTES >= record.max_bytes;
-    is_full || record.used_files >= record.max_files
+    pub refusals: Refusals,
 }
 
 impl Quotas {
     pub fn open(folder: &Path) -> io::Result<Self> {
         let filesystem = File::open(folder)?;
-        read(filesystem.as_fd(), FIRST_PROJECT).map(|_| Self { filesystem })
+        read(filesystem.as_fd(), FIRST_PROJECT)?;
+        let refusals = Refusals::listen(fstatfs(&filesystem)?.filesystem_type() == XFS_SUPER_MAGIC)?;
+        Ok(Self { filesystem, refusals })
     }
 
     /// A uid has one operation at a time, and one supervisor, so its projects do too.

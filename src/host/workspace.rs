@@ -117,6 +117,10 @@ impl Workspace {
         found.map(|(_, folder)| folder.as_fd()).ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
+    pub fn projects(&self) -> &[(Root, u32)] {
+        &self.projects
+    }
+
     /// Each quota's limits and usage, from the kernel.
     pub fn quotas(&self, quotas: &Quotas) -> io::Result<Vec<(Root, Record)>> {
         self.projects.iter().map(|(root, project)| Ok((*root, quotas.read(*project)?))).collect()

@@ -24,6 +24,11 @@ pub struct CpuMax {
 }
 
 impl CpuMax {
+    /// In thousandths of a CPU.
+    pub fn millis(self) -> u64 {
+        self.quota_us * 1000 / self.period_us
+    }
+
     /// How many threads it can keep busy.
     pub fn cpus(self) -> u64 {
         self.quota_us.div_ceil(self.period_us)

@@ -1,5 +1,8 @@
 //! Copies what an operation leaves into the store: first aside, and for good only after cleanup.
 
+use std::fs::File;
+use std::io::{self, Seek};
+
 use super::operation::Job;
 use super::resources::Resources;
 use super::verdicts;
@@ -8,12 +11,12 @@ use crate::evidence::Outcome;
 use crate::policy::Root;
 use crate::policy::admission::Verdict;
 use crate::store::{Batch, Collect, Staged, Store};
-use crate::wire::{LOGS_FOLDER, Operation, Reason, SkipReason, Skipped};
+use crate::wire::{ArtifactPath, LOGS_FOLDER, Operation, Reason, SkipReason, Skipped};
 
 pub struct Collected<'a> {
     /// Kept after any status.
     logs: Batch<'a>,
-    streams: [Option<Staged>; 2],
+    streams: Vec<(ArtifactPath, Staged)>,
     /// Kept only after `ok`.
     outputs: Batch<'a>,
     pub skipped: Vec<Skipped>,
@@ -30,12 +33,23 @@ impl<'a> Collected<'a> {
         store: &'a Store,
         job: &Job,
         resources: &Resources,
-        streams: [Option<Staged>; 2],
+        streams: Vec<(ArtifactPath, File)>,
         outcome: &mut Outcome,
     ) -> Self {
         let (dispatch, limits) = (&job.submitted.dispatch, &job.admitted.limits);
         let run = dispatch.run_key();
-        let mut collected = Self { logs: store.batch(&run), streams, outputs: store.batch(&run), skipped: Vec::new() };
+        let mut collected =
+            Self { logs: store.batch(&run), streams: Vec::new(), outputs: store.batch(&run), skipped: Vec::new() };
+        let mut output_room = limits.workspace_output_max_bytes;
+        for (path, mut file) in streams {
+            attempt(outcome, |_| {
+                let mut staged = store.stage()?;
+                file.rewind()?;
+                output_room -= io::copy(&mut file, &mut staged)?;
+                collected.streams.push((path, staged));
+                Ok(())
+            });
+        }
         if !resources.are_processes_gone() {
             return collected;
         }
@@ -51,7 +65,7 @@ impl<'a> Collected<'a> {
         if outcome.verdict.is_none() {
             attempt(outcome, |_| {
                 let only = dispatch.operation.exec().and_then(|args| args.outputs.as_deref());
-                let what = Collect { prefix: None, only, max_bytes: limits.workspace_output_max_bytes };
+                let what = Collect { prefix: None, only, max_bytes: output_room };
                 collected
                     .skipped
                     .splice(..0, collected.outputs.collect(resources.workspace.root(Root::Output)?, what)?);
@@ -71,9 +85,7 @@ impl<'a> Collected<'a> {
     pub fn commit(mut self, store: &'a Store, job: &Job, outcome: &mut Outcome) -> Vec<Skipped> {
         let dispatch = &job.submitted.dispatch;
         let mut streams = store.batch(&dispatch.run_key());
-        let paths = dispatch.operation.exec().map(|args| [&args.stdout_to, &args.stderr_to]);
-        for (path, stream) in paths.into_iter().flatten().zip(self.streams) {
-            let Some((path, stream)) = path.clone().zip(stream) else { continue };
+        for (path, stream) in self.streams {
             if self.outputs.withdraw(&path) {
                 self.skipped.push(Skipped::new(
                     path.as_str(),

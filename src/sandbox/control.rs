@@ -1,10 +1,12 @@
 //! How the rest of the daemon interrupts an operation.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
+use super::monitor::Reading;
 use super::watchdog::{Overdue, Watchdog};
 use crate::policy::admission::Verdict;
 use crate::wire::Reason;
@@ -31,6 +33,7 @@ struct State {
     interruption: Option<Interruption>,
     is_sealed: bool,
     watchdog: Option<Watchdog>,
+    usage: Option<Reading>,
 }
 
 pub struct Control {
@@ -73,6 +76,19 @@ impl Control {
 
     pub(super) fn post(&self, watchdog: Watchdog) {
         self.state.lock().watchdog = Some(watchdog);
+    }
+
+    pub(super) fn postpone(&self, deadline: Instant) {
+        self.state.lock().watchdog.iter_mut().for_each(|watchdog| watchdog.deadline = deadline);
+    }
+
+    /// What it had used at the last look. There is none in its first moments.
+    pub fn usage(&self) -> Option<Reading> {
+        self.state.lock().usage
+    }
+
+    pub(super) fn report(&self, usage: Reading) {
+        self.state.lock().usage = Some(usage);
     }
 
     /// Returns what the watchdog killed the sandbox for, if it had to.

@@ -38,6 +38,8 @@ pub enum Report {
     },
     /// From here on, reports are the payload's word: an exit status, never evidence.
     Exited(Exit),
+    /// The program has ended, and others still run. `Exited` follows once they have ended too.
+    Outlived(Exit),
     Failed {
         stage: Stage,
         errno: Errno,
@@ -48,6 +50,16 @@ pub enum Report {
 pub enum Exit {
     Code(i32),
     Signal(i32),
+}
+
+impl Exit {
+    fn of_status(status: u32) -> Option<Self> {
+        match status & 0x7f {
+            0 => Some(Self::Code((status >> 8) as i32)),
+            signal @ 1..=64 => Some(Self::Signal(signal as i32)),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,11 +82,8 @@ impl Report {
             (1, 0, 0) => Self::Hello,
             (2, 0, 0..=1) => Self::Ready { confined: value == 1 },
             (3, 0, 0..=1) => Self::Confined { applied: value == 1 },
-            (4, 0, 0..=0xffff) => match value & 0x7f {
-                0 => Self::Exited(Exit::Code((value >> 8) as i32)),
-                signal @ 1..=64 => Self::Exited(Exit::Signal(signal as i32)),
-                _ => return None,
-            },
+            (4, 0, 0..=0xffff) => Self::Exited(Exit::of_status(value)?),
+            (6, 0, 0..=0xffff) => Self::Outlived(Exit::of_status(value)?),
             (5, 1..=6, 1..=4095) => {
                 Self::Failed { stage: stages[stage as usize - 1], errno: Errno::from_raw(value as i32) }
             }
@@ -165,28 +174,31 @@ impl Gate {
     }
 
     pub fn confine(&self, ruleset: Option<BorrowedFd<'_>>) -> anyhow::Result<()> {
-        self.send(&CONFINE.to_ne_bytes(), ruleset)
+        self.send(&CONFINE.to_ne_bytes(), ruleset.as_slice())
     }
 
     pub fn limit_stack(&self, bytes: u64) -> anyhow::Result<()> {
-        self.send(&[LIMIT_STACK.to_ne_bytes().as_slice(), &bytes.to_ne_bytes()].concat(), None)?;
+        self.send(&[LIMIT_STACK.to_ne_bytes().as_slice(), &bytes.to_ne_bytes()].concat(), &[])?;
         ensure!(matches!(self.expect()?, (Report::Ready { .. }, _)), "the shell did not limit its stack");
         Ok(())
     }
 
     /// For a control run. The shell of a release does not know this order, and quits.
     pub fn expose_shell(&self) -> anyhow::Result<()> {
-        self.send(&EXPOSE.to_ne_bytes(), None)
+        self.send(&EXPOSE.to_ne_bytes(), &[])
     }
 
     /// The shell starts nothing until the last packet has arrived.
-    pub fn go(&self, go: &Go, mut ruleset: Option<BorrowedFd<'_>>) -> anyhow::Result<()> {
-        go.encode()?.chunks(PACKET_MAX_BYTES).try_for_each(|packet| self.send(packet, ruleset.take()))
+    pub fn go(&self, go: &Go, streams: [OwnedFd; 3], ruleset: Option<OwnedFd>) -> anyhow::Result<()> {
+        let mut descriptors: Vec<_> = streams.iter().chain(&ruleset).map(AsFd::as_fd).collect();
+        go.encode()?
+            .chunks(PACKET_MAX_BYTES)
+            .try_for_each(|packet| self.send(packet, &std::mem::take(&mut descriptors)))
     }
 
-    fn send(&self, packet: &[u8], descriptor: Option<BorrowedFd<'_>>) -> anyhow::Result<()> {
-        let descriptor = descriptor.map(|fd| [fd.as_raw_fd()]);
-        let control = descriptor.as_ref().map(|fds| ControlMessage::ScmRights(fds));
+    fn send(&self, packet: &[u8], descriptors: &[BorrowedFd<'_>]) -> anyhow::Result<()> {
+        let descriptors: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+        let control = (!descriptors.is_empty()).then(|| ControlMessage::ScmRights(&descriptors));
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
         loop {
             match sendmsg::<()>(self.0.as_raw_fd(), &[IoSlice::new(packet)], control.as_slice(), flags, None) {

@@ -1,6 +1,7 @@
 //! What differs between the operations: what each asks of the shell, and what its payload is.
 
-use std::io::{BufReader, Cursor};
+use std::borrow::Cow;
+use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, bail};
 use serde_json::{Map, Value, json};
@@ -8,30 +9,24 @@ use serde_json::{Map, Value, json};
 use super::browser;
 use super::gate::Go;
 use super::output::{Forward, Output};
-use super::stdin::Source;
+use super::stream_files::StreamFiles;
 use crate::evidence::Outcome;
 use crate::plan::environment::Environment;
 use crate::policy::Root;
 use crate::policy::admission::Admitted;
 use crate::store::Store;
-use crate::wire::{
-    ArtifactPath, Digest, Dispatch, Encoding, ExecArgs, Input, OnOutputCap, Operation, READ_MAX_BYTES, RunKey, Skipped,
-};
-
-const STDIN_PIECE_BYTES: usize = 64 << 10;
+use crate::wire::{ArtifactPath, Dispatch, Encoding, ExecArgs, Input, OnOutputCap, Operation, READ_MAX_BYTES, Skipped};
 
 /// One dispatch, in the terms of a sandbox.
 pub struct Work<'a> {
     pub go: Go,
     pub inputs: Vec<Input>,
-    pub stdin: Option<Source<'a>>,
-    /// The artifact that is fed to stdin, for `inputsHash`.
-    pub stdin_artifact: Option<(ArtifactPath, Digest)>,
+    pub stdin: Cow<'a, [u8]>,
     pub output: Output,
 }
 
-fn decoded(text: &str, encoding: Option<Encoding>) -> anyhow::Result<Source<'_>> {
-    Ok(Box::new(Cursor::new(encoding.unwrap_or_default().decode(text).context("the content is not in its encoding")?)))
+fn decoded(text: &str, encoding: Option<Encoding>) -> anyhow::Result<Cow<'_, [u8]>> {
+    encoding.unwrap_or_default().decode(text).context("the content is not in its encoding")
 }
 
 impl<'a> Work<'a> {
@@ -39,14 +34,14 @@ impl<'a> Work<'a> {
         dispatch: &'a Dispatch,
         admitted: &Admitted,
         store: &Store,
+        output_root: BorrowedFd<'_>,
         environment: Environment,
         forward: Option<Box<dyn Forward>>,
     ) -> anyhow::Result<Self> {
         let on_file = |root: Root, path: &ArtifactPath| Self {
             go: Go::new(admitted.kind.handler, vec![format!("{}/{path}", root.path())]),
             inputs: Vec::new(),
-            stdin: None,
-            stdin_artifact: None,
+            stdin: Cow::default(),
             output: Output::new(READ_MAX_BYTES, OnOutputCap::Kill, None),
         };
         match &dispatch.operation {
@@ -60,12 +55,12 @@ impl<'a> Work<'a> {
                 Ok(work)
             }
             Operation::ArtifactWrite(args) => {
-                Ok(Self { stdin: Some(decoded(&args.content, args.encoding)?), ..on_file(Root::Output, &args.path) })
+                Ok(Self { stdin: decoded(&args.content, args.encoding)?, ..on_file(Root::Output, &args.path) })
             }
             Operation::ExecArgv(args) => {
                 let cwd = args.cwd.as_ref().map_or(Root::Output.path(), |cwd| cwd.as_str()).to_owned();
                 let go = Go { cwd, environment, ..Go::new(admitted.kind.handler, args.argv.clone()) };
-                Self::exec(go, args, &dispatch.run_key(), admitted, store, forward)
+                Self::exec(go, args, admitted, output_root, forward)
             }
             Operation::BrowserAction(args) => {
                 let argv = browser::command_line(admitted.program.as_ref().context("no browser was admitted")?);
@@ -73,8 +68,7 @@ impl<'a> Work<'a> {
                     Go { cwd: Root::Output.path().to_owned(), environment, ..Go::new(admitted.kind.handler, argv) };
                 let (script, output_max_bytes) = browser::script(&args.steps, &admitted.limits);
                 let output = Output::new(output_max_bytes, OnOutputCap::Kill, None);
-                let stdin: Source<'_> = Box::new(Cursor::new(script));
-                Ok(Self { go, inputs: Vec::new(), stdin: Some(stdin), stdin_artifact: None, output })
+                Ok(Self { go, inputs: Vec::new(), stdin: script.into(), output })
             }
             other => bail!("{} has no handler", other.name()),
         }
@@ -83,24 +77,15 @@ impl<'a> Work<'a> {
     fn exec(
         go: Go,
         args: &'a ExecArgs,
-        run: &RunKey,
         Admitted { limits, .. }: &Admitted,
-        store: &Store,
+        output_root: BorrowedFd<'_>,
         forward: Option<Box<dyn Forward>>,
     ) -> anyhow::Result<Self> {
         let mut output = Output::new(limits.stdio_max_bytes, args.on_output_cap.unwrap_or_default(), forward);
-        let stage = |path: &Option<ArtifactPath>| path.as_ref().map(|_| store.stage()).transpose();
-        output.store_in([stage(&args.stdout_to)?, stage(&args.stderr_to)?], limits.workspace_output_max_bytes);
-        let stdin = args.stdin.as_deref().map(|text| decoded(text, args.stdin_encoding)).transpose()?;
-        let mut work =
-            Self { go, inputs: args.inputs.clone().unwrap_or_default(), stdin, stdin_artifact: None, output };
-        if let Some(input) = &args.stdin_from {
-            let source = RunKey::new(run.org.clone(), input.run().unwrap_or(&run.run).clone());
-            let (file, artifact) = store.open_artifact(&source, input.path())?;
-            work.stdin = Some(Box::new(BufReader::with_capacity(STDIN_PIECE_BYTES, file)));
-            work.stdin_artifact = Some((input.shown_as().clone(), artifact.hash));
-        }
-        Ok(work)
+        let files = StreamFiles::new(output_root.try_clone_to_owned()?, limits.workspace_output_max_bytes);
+        output.store_in(files, [args.stdout_to.is_some(), args.stderr_to.is_some()])?;
+        let stdin = decoded(args.stdin.as_deref().unwrap_or(""), args.stdin_encoding)?;
+        Ok(Self { go, inputs: args.inputs.clone().unwrap_or_default(), stdin, output })
     }
 }
 

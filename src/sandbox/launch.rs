@@ -10,18 +10,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, getrlimit};
-use nix::unistd::{fchown, pipe2};
 
 use super::blueprint::{Blueprint, Builder};
 use super::confine::Rules;
 use super::gate::{Gate, Report};
 use super::observe::View;
+use super::pipes::{self, Pipes};
 use super::resources::{Resources, TornDown};
 use super::usage::Baseline;
 use crate::controls::{self, Layer, Step, checkpoint};
+use crate::host::brake::Brake;
 use crate::host::cgroup::{Cgroup, CgroupLimits};
 use crate::host::stamp::Stamp;
 use crate::plan::bwrap::{Word, descriptor};
@@ -53,12 +53,6 @@ pub(super) struct Waiting {
     pub baseline: Baseline,
     /// The runtime as it was just before the build.
     stamps: Vec<Option<Stamp>>,
-}
-
-/// Our ends, none of which blocks.
-pub(super) struct Pipes {
-    pub stdin: File,
-    pub output: [File; 2],
 }
 
 /// A build that failed, after its teardown.
@@ -120,6 +114,7 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
         let cgroup = Cgroup::create(branch, resources.name()).context("cannot make the cgroup")?;
         let cgroup = resources.cgroup.insert(cgroup);
         cgroup.limit_size(&CgroupLimits::planned(limits, host.disk)).and_then(|()| cgroup.bind_memory())?;
+        resources.brake = Some(Brake::new(cgroup, limits.memory_max_bytes)?);
     }
     checkpoint(Step::Cgroup)
 }
@@ -127,15 +122,17 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
 fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Path>) -> anyhow::Result<Waiting> {
     let stamps = blueprint.stamps();
     let (gate, their_gate) = Gate::pair()?;
-    let (pipes, their_pipes) = make_pipes(resources.uid)?;
-    let launch = describe(resources, &blueprint, state, their_pipes.into_iter().chain([their_gate]))?;
+    // bubblewrap keeps its own streams open to the end, so the payload gets others, with GO.
+    let (complaints, their_streams) = pipes::from_sandbox(None)?;
+    let first_descriptors = std::iter::repeat_n(Arc::new(their_streams), 3).chain([Arc::new(their_gate)]);
+    let launch = describe(resources, &blueprint, state, first_descriptors)?;
     resources.bwrap = Some(Arc::new(resources.host.spawner.spawn(launch).context("cannot start bubblewrap")?));
 
     let pid = match gate.expect() {
         Ok((Report::Hello, pid)) => pid,
         other => {
             drop(gate);
-            return Err(explain_early_end(resources, &pipes, other.err()));
+            return Err(explain_early_end(resources, complaints, other.err()));
         }
     };
     let shell = &*resources.shell.insert(Arc::new(Process::open(pid)?));
@@ -164,22 +161,9 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     if let Some(cgroup) = &resources.cgroup {
         cgroup.limit_rates(&CgroupLimits::planned(&blueprint.profile.limits, host.disk))?;
     }
-    let baseline = Baseline::read(resources)?;
+    let (pipes, baseline) = (Pipes::new(resources.uid)?, Baseline::read(resources)?);
     checkpoint(Step::Observe)?;
     Ok(Waiting { blueprint, gate, pipes, view, observed, rules, confined, baseline, stamps })
-}
-
-fn make_pipes(uid: Option<u32>) -> anyhow::Result<(Pipes, [OwnedFd; 3])> {
-    let pipe = |we_write: bool| -> nix::Result<(File, OwnedFd)> {
-        let (read, write) = pipe2(OFlag::O_CLOEXEC)?;
-        let (ours, theirs) = if we_write { (write, read) } else { (read, write) };
-        fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        // `>/dev/stderr` opens the pipe anew, which only its owner may.
-        uid.map_or(Ok(()), |id| fchown(&theirs, Some(id.into()), Some(id.into())))?;
-        Ok((ours.into(), theirs))
-    };
-    let [(stdin, first), (stdout, second), (stderr, third)] = [pipe(true)?, pipe(false)?, pipe(false)?];
-    Ok((Pipes { stdin, output: [stdout, stderr] }, [first, second, third]))
 }
 
 /// Fills the plan's symbols in.
@@ -187,7 +171,7 @@ fn describe(
     resources: &Resources,
     blueprint: &Blueprint,
     state: Option<&Path>,
-    first_descriptors: impl Iterator<Item = OwnedFd>,
+    first_descriptors: impl Iterator<Item = Arc<OwnedFd>>,
 ) -> anyhow::Result<Launch> {
     let (host, limits) = (&resources.host, &blueprint.profile.limits);
     let argv = blueprint.plan.argv.iter().map(|word| {
@@ -199,7 +183,7 @@ fn describe(
         };
         Ok(CString::new(path.into_os_string().into_vec())?)
     });
-    let mut descriptors: Vec<_> = first_descriptors.map(Arc::new).collect();
+    let mut descriptors: Vec<_> = first_descriptors.collect();
     debug_assert_eq!(descriptors.len(), descriptor::GATE + 1);
     descriptors
         .extend([&host.assets.sandbox_init, &host.assets.capability_shell].map(|program| Arc::clone(&program.file)));
@@ -207,7 +191,7 @@ fn describe(
     for _ in &blueprint.plan.layout.probe_copies {
         descriptors.push(host.assets.probe.reopen()?);
     }
-    let at_most = |resource, wanted: u64| getrlimit(resource).map(|(_, hard)| (resource, wanted.min(hard)));
+    let at_most = |resource, wanted: u64| getrlimit(resource).map(|(_, hard)| (resource, [wanted.min(hard); 2]));
     Ok(Launch {
         program: Arc::clone(&host.assets.bwrap.as_ref().context("there is no bubblewrap")?.file),
         argv: controls::weakened(argv.collect::<anyhow::Result<_>>()?),
@@ -217,17 +201,18 @@ fn describe(
         limits: vec![
             at_most(Resource::RLIMIT_CORE, 1)?,
             at_most(Resource::RLIMIT_NOFILE, limits.open_files_max)?,
-            (Resource::RLIMIT_STACK, limits.stack_bytes),
+            // A program may raise this one, since its memory bounds it.
+            (Resource::RLIMIT_STACK, [limits.stack_bytes, getrlimit(Resource::RLIMIT_STACK)?.1]),
         ],
     })
 }
 
 /// No payload has run, so what is on stderr is bubblewrap's own complaint.
-fn explain_early_end(resources: &Resources, pipes: &Pipes, error: Option<anyhow::Error>) -> anyhow::Error {
+fn explain_early_end(resources: &Resources, complaints: File, error: Option<anyhow::Error>) -> anyhow::Error {
     // Killed now, bubblewrap would leave us a child whose pid we never learned.
     let _ = resources.bwrap.as_ref().map(|bwrap| bwrap.ends_within(EXIT_PATIENCE));
     let mut complaint = Vec::new();
-    let _ = (&pipes.output[1]).take(COMPLAINT_MAX_BYTES).read_to_end(&mut complaint);
+    let _ = complaints.take(COMPLAINT_MAX_BYTES).read_to_end(&mut complaint);
     match String::from_utf8_lossy(&complaint).trim() {
         "" => error.unwrap_or_else(|| anyhow::anyhow!("the sandbox spoke out of turn")),
         complaint => anyhow::anyhow!("{complaint}"),

@@ -3,19 +3,25 @@
 
 mod blueprint;
 mod browser;
+mod census;
 mod collect;
 mod confine;
 mod control;
 pub mod gate;
 mod handlers;
+mod hits;
 mod launch;
+mod monitor;
 mod observe;
 mod operation;
 mod output;
+mod pipes;
 mod prepare;
 mod resources;
 mod state;
 mod stdin;
+mod stream_files;
+mod timeout;
 pub mod trial;
 mod usage;
 mod verdicts;

@@ -80,14 +80,12 @@ impl View {
         read_text(self.process.as_fd(), name).with_context(|| format!("cannot read the shell's {name}"))
     }
 
-    /// The soft and hard value of a line of `/proc/PID/limits`, if they are one number.
-    pub fn limit(&self, name: &str) -> anyhow::Result<u64> {
+    /// The soft and the hard value of a line of `/proc/PID/limits`.
+    pub fn limit(&self, name: &str) -> anyhow::Result<[u64; 2]> {
         let limits = self.read("limits")?;
-        let mut values = limits.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().split_whitespace();
-        let (soft, hard) = (values.next(), values.next());
-        soft.filter(|_| soft == hard)
-            .and_then(|value| value.parse().ok())
-            .with_context(|| format!("{name} is not fixed"))
+        let values = limits.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().split_whitespace();
+        let mut values = values.map(|value| value.parse().unwrap_or(u64::MAX));
+        values.next().zip(values.next()).map(Into::into).with_context(|| format!("the kernel reports no {name}"))
     }
 
     pub fn verify_mounts(&self, planned: &[Mount]) -> anyhow::Result<()> {
@@ -116,7 +114,7 @@ impl View {
         let has_own_filter = field(&status, "Seccomp_filters").parse().is_ok_and(|count: u32| count > *OWN_FILTERS);
         ensure!(observed.seccomp_mode == SECCOMP_FILTER_MODE && has_own_filter, "it has no seccomp filter of its own");
         ensure!(field(&status, "NSpid").ends_with("\t1"), "the shell is not pid 1");
-        ensure!(self.limit("Max core file size")? <= 1, "it may dump core");
+        ensure!(self.limit("Max core file size")?.iter().all(|limit| *limit <= 1), "it may dump core");
         self.verify_mounts(mounts)?;
         self.verify_process(resources)?;
         Ok(observed)
@@ -148,7 +146,7 @@ impl View {
         NAMESPACES.iter().zip(OWN_NAMESPACES.iter()).map(read).collect()
     }
 
-    /// That it is our shell, holds its pipes and the gate alone, and is in its cgroup.
+    /// That it is our shell, holds its streams and the gate alone, and is in its cgroup.
     fn verify_process(&self, resources: &Resources) -> anyhow::Result<()> {
         let (image, shell) =
             (fstatat(&self.process, "exe", AtFlags::empty())?, fstat(&*resources.host.assets.capability_shell.file)?);

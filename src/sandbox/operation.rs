@@ -1,5 +1,6 @@
 //! One operation, from an admitted dispatch to its outcome.
 
+use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,14 +15,16 @@ use super::launch::{Paused, Unbuilt};
 use super::output::Forward;
 use super::prepare;
 use super::resources::{Resources, TornDown};
+use super::usage::Spent;
 use super::verdicts::{self, Counters};
 use super::watch::Ended;
 use crate::evidence::Outcome;
+use crate::host::load::{Demand, Share};
 use crate::host::network::ProxyNetwork;
 use crate::policy::Root;
 use crate::policy::admission::{Admitted, Verdict};
-use crate::store::{Staged, StateLease, Store};
-use crate::wire::{Reason, Submitted};
+use crate::store::{StateLease, Store};
+use crate::wire::{ArtifactPath, OVERFLOW_FOLDER, Reason, Submitted};
 
 /// What operations share.
 pub struct Services {
@@ -36,6 +39,7 @@ pub struct Job {
     pub control: Arc<Control>,
     pub state: Option<StateLease>,
     pub queued: Duration,
+    pub share: Arc<Share>,
 }
 
 impl Job {
@@ -100,6 +104,7 @@ pub fn operate(
     let end = running.watch(job, &mut resources);
     timings.finished(Phase::Run);
     let ended = running.stop(end, &mut resources);
+    job.share.set(Demand::default());
     timings.finished(Phase::Reap);
 
     let input_bytes = ended.input_bytes;
@@ -147,33 +152,51 @@ fn account(
     resources: &Resources,
     state: Option<BorrowedFd<'_>>,
     outcome: &mut Outcome,
-) -> [Option<Staged>; 2] {
-    let Ended { end, launched, output, account, baseline, .. } = ended;
+) -> Vec<(ArtifactPath, File)> {
+    let Ended { end, launched, output, account, baseline, sampled, quota_watch, is_shm_full, killed_processes, .. } =
+        ended;
     job.control.seal().into_iter().for_each(|interruption| outcome.note(interruption.into()));
     let read = || -> anyhow::Result<_> {
-        let ((mut usage, extremes), quotas) =
-            (baseline.usage(resources, account)?, prepare::read_quotas(resources, state)?);
+        let (mut spent, quotas) =
+            (baseline.spent(resources, account, &sampled)?, prepare::read_quotas(resources, state)?);
         let in_workspace = quotas.iter().filter(|(root, _)| *root != Root::State).map(|(_, record)| record.used_bytes);
-        usage.workspace_bytes = in_workspace.reduce(u64::saturating_add);
-        usage.queued_ms = job.queued.as_millis() as u64;
-        if usage.workspace_bytes != Some(0) || state.is_some() {
+        spent.usage.workspace_bytes = in_workspace.reduce(u64::saturating_add);
+        spent.usage.queued_ms = job.queued.as_millis() as u64;
+        if spent.usage.workspace_bytes != Some(0) || state.is_some() {
             resources.lift_io_limit()?;
         }
-        Ok((Some(usage), extremes, quotas))
+        Ok((spent, quota_watch.hits(resources)?))
     };
-    let (usage, extremes, quotas) = read().unwrap_or_else(|error| {
-        outcome.note(verdicts::of_error(&error, Reason::HandlerFailed));
-        Default::default()
-    });
-    let cpu_time_us = usage.as_ref().map_or(0, |usage| usage.cpu_user_us + usage.cpu_system_us);
-    let (is_over_cap, is_file_cut) = (output.is_over_cap, output.is_file_cut);
-    verdicts::judge(job, end, &Counters { extremes, quotas: &quotas, cpu_time_us, is_over_cap, is_file_cut }, outcome);
+    let (spent, full_roots) = match read() {
+        Ok((spent, full_roots)) => {
+            outcome.usage = Some(spent.usage.clone());
+            (spent, full_roots)
+        }
+        Err(error) => {
+            outcome.note(verdicts::of_error(&error, Reason::HandlerFailed));
+            (Spent::default(), Vec::new())
+        }
+    };
+    let (is_over_cap, is_file_cut, starved) = (output.is_over_cap, output.is_file_cut, sampled.starved);
+    verdicts::judge(job, end, &Counters { spent, full_roots, starved, is_shm_full, is_over_cap, is_file_cut }, outcome);
+    for (name, value) in [("killedProcesses", killed_processes), ("neighbourWaitMs", sampled.credit.as_millis() as u64)]
+    {
+        outcome.extensions.extend((value > 0).then(|| (name.to_owned(), value.into())));
+    }
     if output.cuts != [None, None] {
         outcome.extensions.insert("cutAt".to_owned(), json!({"stdout": output.cuts[0], "stderr": output.cuts[1]}));
     }
-    (outcome.launched, outcome.usage, outcome.output) = (Some(launched), usage, output.delivered);
+    (outcome.launched, outcome.output) = (Some(launched), output.delivered);
     outcome.truncated = is_over_cap || is_file_cut;
-    output.files
+    let dispatch = &job.submitted.dispatch;
+    let redirects = dispatch.operation.exec().map_or([&None; 2], |args| [&args.stdout_to, &args.stderr_to]);
+    let overflow = |name| format!("{OVERFLOW_FOLDER}/{}/{name}", dispatch.id).parse().ok();
+    let named = output.files.into_iter().zip(redirects).zip(["stdout", "stderr"]);
+    named
+        .filter_map(|((file, redirect), name)| {
+            file.and_then(|file| Some((redirect.clone().or_else(|| overflow(name))?, file)))
+        })
+        .collect()
 }
 
 fn record_teardown(torn_down: TornDown, outcome: &mut Outcome) {

@@ -1,10 +1,11 @@
 //! What becomes of a payload's two output streams: kept inline, streamed, or stored. Memory stays within the cap.
 
 use std::collections::VecDeque;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
 
+use super::stream_files::StreamFiles;
 use crate::evidence::Delivered;
-use crate::store::Staged;
 use crate::wire::{Chunk, Encoding, Hasher, OnOutputCap, Stream};
 
 const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
@@ -65,7 +66,9 @@ fn whole_characters(bytes: &[u8]) -> usize {
 struct Sink {
     written: u64,
     window: Window,
-    file: Option<Staged>,
+    /// Whether all of it goes to a file.
+    is_redirected: bool,
+    has_overflowed: bool,
     /// Of what was streamed or stored.
     hasher: Hasher,
     sent: u64,
@@ -75,6 +78,14 @@ struct Sink {
 }
 
 impl Sink {
+    /// Takes back the start of a character at the end of what it holds, so that what it delivers stays text.
+    fn take_split_character(&mut self) -> Vec<u8> {
+        let head = &mut self.window.head;
+        let split = head.split_off(whole_characters(head));
+        self.window.pushed = head.len() as u64;
+        [split, std::mem::take(&mut self.unsent)].concat()
+    }
+
     fn forward(&mut self, to: &dyn Forward, stream: Stream, bytes: &[u8], is_last: bool) {
         self.unsent.extend_from_slice(bytes);
         let held_back = self.unsent.split_off(if is_last { self.unsent.len() } else { whole_characters(&self.unsent) });
@@ -98,28 +109,36 @@ pub struct Output {
     /// For both streams together, other than those that are stored.
     cap: u64,
     counted: u64,
-    /// For the stored streams together.
-    file_room: u64,
-    is_file_cut: bool,
+    files: Option<StreamFiles>,
 }
 
 pub struct Finished {
     pub delivered: [Delivered; 2],
-    pub files: [Option<Staged>; 2],
+    /// A redirected stream, or the overflow of another.
+    pub files: [Option<File>; 2],
     /// For each stream that lost its middle, the offset in the delivered bytes at which it is missing.
     pub cuts: [Option<u64>; 2],
+    /// Whether output was lost at the cap.
     pub is_over_cap: bool,
     pub is_file_cut: bool,
 }
 
 impl Output {
     pub fn new(cap: u64, on_cap: OnOutputCap, forward: Option<Box<dyn Forward>>) -> Self {
-        Self { sinks: Default::default(), forward, on_cap, cap, counted: 0, file_room: 0, is_file_cut: false }
+        Self { sinks: Default::default(), forward, on_cap, cap, counted: 0, files: None }
     }
 
-    pub fn store_in(&mut self, files: [Option<Staged>; 2], max_bytes: u64) {
-        self.sinks.iter_mut().zip(files).for_each(|(sink, file)| sink.file = file);
-        self.file_room = max_bytes;
+    pub fn store_in(&mut self, mut files: StreamFiles, redirected: [bool; 2]) -> io::Result<()> {
+        for (index, sink) in self.sinks.iter_mut().enumerate().filter(|(index, _)| redirected[*index]) {
+            sink.is_redirected = true;
+            files.open(index)?;
+        }
+        self.files = Some(files);
+        Ok(())
+    }
+
+    fn is_file_cut(&self) -> bool {
+        self.files.as_ref().is_some_and(|files| files.is_cut)
     }
 
     pub fn is_behind(&self) -> bool {
@@ -128,7 +147,11 @@ impl Output {
 
     /// Whether the payload has written more than it may.
     pub fn must_stop(&self) -> bool {
-        self.on_cap == OnOutputCap::Kill && (self.counted > self.cap || self.is_file_cut)
+        match self.on_cap {
+            OnOutputCap::Kill => self.counted > self.cap || self.is_file_cut(),
+            OnOutputCap::Store => self.is_file_cut(),
+            OnOutputCap::Truncate => false,
+        }
     }
 
     /// How much of the cap is kept for the ends of truncated streams.
@@ -144,16 +167,22 @@ impl Output {
         let (tail_bytes, sink) = (self.tail_bytes(), &mut self.sinks[index]);
         let fitting = |room: u64| bytes.split_at(bytes.len().min(usize::try_from(room).unwrap_or(usize::MAX)));
         sink.written += bytes.len() as u64;
-        if let Some(file) = &mut sink.file {
-            let (kept, lost) = fitting(self.file_room);
-            self.file_room -= kept.len() as u64;
-            self.is_file_cut |= !lost.is_empty();
-            sink.hasher.update(kept);
-            return file.write_all(kept);
+        if let Some(files) = self.files.as_mut().filter(|_| sink.is_redirected) {
+            return files.append(index, bytes).map(|kept| sink.hasher.update(kept));
         }
         let head_max = self.cap - tail_bytes;
         let (early, late) = fitting(head_max.saturating_sub(self.counted));
         self.counted += bytes.len() as u64;
+        if let Some(files) = self.files.as_mut().filter(|_| self.on_cap == OnOutputCap::Store) {
+            match &self.forward {
+                Some(forward) => sink.forward(forward.as_ref(), STREAMS[index], early, false),
+                None => sink.window.push(early, head_max as usize, 0),
+            }
+            if !late.is_empty() && !std::mem::replace(&mut sink.has_overflowed, true) {
+                files.append(index, &sink.take_split_character())?;
+            }
+            return files.append(index, late).map(drop);
+        }
         match (&self.forward, self.on_cap) {
             (Some(forward), _) => {
                 sink.forward(forward.as_ref(), STREAMS[index], early, false);
@@ -181,7 +210,8 @@ impl Output {
     pub fn finish(mut self) -> Finished {
         let mut cuts = [None; 2];
         let budgets = [0, 1].map(|index| self.budget(index) as usize);
-        let files = self.sinks.each_mut().map(|sink| sink.file.take());
+        let is_file_cut = self.is_file_cut();
+        let is_over_cap = self.counted > self.cap && (self.on_cap != OnOutputCap::Store || is_file_cut);
         let delivered = [0, 1].map(|index| {
             let (mut sink, budget) = (std::mem::take(&mut self.sinks[index]), budgets[index]);
             let head_bytes = match (self.on_cap, &self.forward) {
@@ -192,7 +222,7 @@ impl Output {
             let (rest, cut) = std::mem::take(&mut sink.window).cut(budget, head_bytes);
             cuts[index] = cut.map(|cut| sink.sent + cut as u64);
             match &self.forward {
-                None if files[index].is_none() => return Delivered::inline(rest, sink.written),
+                None if !sink.is_redirected => return Delivered::inline(rest, sink.written),
                 None => {}
                 Some(forward) => {
                     // What was held back belongs to a character that the cut has split.
@@ -202,7 +232,13 @@ impl Output {
             }
             Delivered { inline: None, encoding: sink.encoding, written_bytes: sink.written, hash: sink.hasher.finish() }
         });
-        Finished { delivered, files, cuts, is_over_cap: self.counted > self.cap, is_file_cut: self.is_file_cut }
+        Finished {
+            delivered,
+            files: self.files.map(|files| files.files).unwrap_or_default(),
+            cuts,
+            is_over_cap,
+            is_file_cut,
+        }
     }
 }
 
@@ -235,6 +271,8 @@ mod tests {
     ) -> ([Vec<u8>; 2], Finished) {
         let chunks = Arc::<Mutex<Vec<Chunk>>>::default();
         let mut output = Output::new(cap, on_cap, streamed.then(|| Box::new(Arc::clone(&chunks)) as Box<dyn Forward>));
+        let folder = tempfile::tempdir().unwrap();
+        output.store_in(StreamFiles::new(File::open(&folder).unwrap().into(), 1000), [false; 2]).unwrap();
         for (index, bytes) in written.into_iter().enumerate() {
             bytes.chunks(piece_bytes).for_each(|piece| output.push(index, piece).unwrap());
         }
@@ -267,6 +305,28 @@ mod tests {
                 assert!(bytes.iter().all(|bytes| str::from_utf8(bytes).is_ok()), "{case}");
             }
         }
+    }
+
+    #[test]
+    fn what_is_delivered_and_its_overflow_are_the_whole_stream() {
+        use std::io::{Read, Seek};
+
+        let text = "aé漢🙂".repeat(4);
+        for (streamed, piece_bytes) in [(false, 1), (false, 7), (true, 1), (true, 7)] {
+            for cap in 0..60 {
+                let written = [text.as_bytes(), &text.as_bytes()[..10]];
+                let (mut bytes, finished) = deliver(cap, OnOutputCap::Store, streamed, piece_bytes, written);
+                assert!(bytes.concat().len() as u64 <= cap && bytes.iter().all(|bytes| str::from_utf8(bytes).is_ok()));
+                assert_eq!((finished.is_over_cap, finished.cuts), (false, [None; 2]));
+                for (bytes, mut file) in
+                    bytes.iter_mut().zip(finished.files).filter_map(|(bytes, file)| Some((bytes, file?)))
+                {
+                    file.rewind().and_then(|()| file.read_to_end(bytes)).unwrap();
+                }
+                assert_eq!(bytes, written);
+            }
+        }
+        assert!(deliver(8, OnOutputCap::Store, false, 100, [&[b'x'; 1009], b""]).1.is_over_cap);
     }
 
     #[test]

@@ -10,12 +10,15 @@ use serde_json::json;
 
 use super::confine::{Allowlist, Rules};
 use super::handlers::Work;
+use super::hits::QuotaWatch;
 use super::launch::Waiting;
+use super::monitor::Monitor;
 use super::operation::{Job, Services};
 use super::output::Forward;
+use super::pipes::Pipes;
 use super::resources::Resources;
 use super::state;
-use super::stdin::Feed;
+use super::stdin::{self, Feed};
 use super::watch::Running;
 use crate::controls::{self, Layer, Step, checkpoint};
 use crate::evidence::Launched;
@@ -43,9 +46,13 @@ pub fn go<'a>(
     if controls::without(Layer::Environment) {
         environment.extend(std::env::vars());
     }
-    let mut work = Work::new(dispatch, admitted, &services.store, environment, forward)?;
+    let (inputs, outputs) = (resources.workspace.root(Root::Input)?, resources.workspace.root(Root::Output)?);
+    let mut work = Work::new(dispatch, admitted, &services.store, outputs, environment, forward)?;
 
-    let inputs = resources.workspace.root(Root::Input)?;
+    let args = dispatch.operation.exec();
+    let open_stdin = |input| stdin::open_stored(&services.store, &dispatch.run_key(), input, inputs, &waiting.view);
+    let (stdin_file, stdin_artifact) =
+        args.and_then(|args| args.stdin_from.as_ref()).map(open_stdin).transpose()?.unzip();
     let mut shown = if work.inputs.is_empty() {
         Vec::new()
     } else {
@@ -57,7 +64,7 @@ pub fn go<'a>(
         }
         _ => None,
     };
-    shown.extend(work.stdin_artifact.take());
+    shown.extend(stdin_artifact);
     shown.sort();
     shown.dedup();
     state.map_or(Ok(()), |folder| state::attach(&mut waiting, folder))?;
@@ -68,9 +75,15 @@ pub fn go<'a>(
         let allowlist = Allowlist { listed: &dispatch.allowed_executables, program, profile, approved, runtime };
         allowlist.apply(&waiting.view, waiting.rules.as_mut())?;
     }
+    if args.and_then(|args| args.limits?.stack_bytes).is_some() {
+        waiting.gate.limit_stack(admitted.limits.stack_bytes)?;
+        let [_, hard] = waiting.view.limit("Max stack size")?;
+        ensure!(hard == admitted.limits.stack_bytes, "the stack limit can be raised to {hard}");
+    }
     let limits = narrow_and_read_limits(resources, &waiting, &admitted.limits, state)?;
+    let quota_watch = QuotaWatch::begin(resources, state)?;
     if dispatch.network == Network::ProxyOnly {
-        let narrowed = dispatch.operation.exec().and_then(|args| args.egress.as_deref());
+        let narrowed = args.and_then(|args| args.egress.as_deref());
         let link = services.network.connect(waiting.view.namespace("net")?.as_fd(), profile, narrowed);
         let link = link.map_err(|why| Verdict::new(Reason::ProxyOnlyUnavailable, why.to_string()))?;
         environment::extend(&mut work.go.environment, resources.link.insert(link).environment());
@@ -78,14 +91,16 @@ pub fn go<'a>(
     }
 
     let ruleset = waiting.rules.take().map(Rules::finish).transpose()?;
-    let stdin = Feed::new(waiting.pipes.stdin, work.stdin);
+    let Pipes { stdin, output: pipes, theirs: [first, second, third] } = waiting.pipes;
+    let stdin = Feed::new(stdin, work.stdin);
+    let third = if args.is_some_and(|args| args.merge_streams == Some(true)) { second.try_clone()? } else { third };
     job.control.interruption().map_or(Ok(()), |interruption| Err(Verdict::from(interruption)))?;
     checkpoint(Step::Go)?;
     if controls::without(Layer::Shell) {
         waiting.gate.expose_shell()?;
     }
     let (at, started) = (SystemTime::now(), Instant::now());
-    waiting.gate.go(&work.go, ruleset.as_ref().map(AsFd::as_fd))?;
+    waiting.gate.go(&work.go, [stdin_file.unwrap_or(first), second, third], ruleset)?;
 
     // The payload is starting, and these need not delay it.
     let shown: Vec<_> = shown.iter().map(|(path, hash)| json!({"path": path, "hash": hash})).collect();
@@ -103,15 +118,18 @@ pub fn go<'a>(
     };
     let Waiting { gate, view, baseline, .. } = waiting;
     Ok(Running {
+        monitor: Monitor::new(baseline.meter(resources, &view)),
+        quota_watch,
         gate,
         view,
         baseline,
-        pipes: waiting.pipes.output.map(Some),
+        pipes: pipes.map(Some),
         stdin,
         output: work.output,
         launched,
         started,
         input_bytes,
+        outlived: None,
     })
 }
 
@@ -123,16 +141,13 @@ fn landlock(abi: Option<u32>, ruleset_applied: bool) -> Landlock {
 
 /// Returns the limits as the kernel reports them now, however long the sandbox was parked.
 pub fn narrow_and_read_limits(
-    resources: &Resources,
+    resources: &mut Resources,
     waiting: &Waiting,
     wanted: &ProfileLimits,
     state: Option<BorrowedFd<'_>>,
 ) -> anyhow::Result<Limits> {
     let (host, built) = (&resources.host, &waiting.blueprint.profile.limits);
-    if wanted.stack_bytes != built.stack_bytes {
-        waiting.gate.limit_stack(wanted.stack_bytes)?;
-    }
-    let stack_bytes = waiting.view.limit("Max stack size")?;
+    let [stack_bytes, _] = waiting.view.limit("Max stack size")?;
     ensure!(stack_bytes == wanted.stack_bytes, "the stack limit is {stack_bytes}");
 
     let planned = CgroupLimits::planned(wanted, host.disk);
@@ -140,6 +155,7 @@ pub fn narrow_and_read_limits(
     if let Some(cgroup) = &resources.cgroup {
         if planned != CgroupLimits::planned(built, host.disk) {
             cgroup.limit_size(&planned)?;
+            resources.brake.iter_mut().try_for_each(|brake| brake.narrow(planned.memory_max_bytes))?;
         }
         let read = cgroup_limits.insert(cgroup.limits()?);
         ensure!(*read == planned, "the cgroup's limits are {read:?}");

@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 
 use crate::controls::{Step, checkpoint};
 use crate::host::Host;
+use crate::host::brake::Brake;
 use crate::host::cgroup::Cgroup;
 use crate::host::network::Link;
 use crate::host::slots::Slot;
@@ -25,6 +26,7 @@ pub struct Resources {
     pub uid: Option<u32>,
     pub workspace: Workspace,
     pub cgroup: Option<Cgroup>,
+    pub brake: Option<Brake>,
     pub bwrap: Option<Arc<Process>>,
     pub shell: Option<Arc<Process>>,
     pub link: Option<Link>,
@@ -54,7 +56,18 @@ impl Resources {
         let slot = host.slots.take().context("every uid is in use, or held back after a failed cleanup")?;
         let (uid, workspace) = (slot.uid, Workspace::named(&slot));
         let cleanup = Cleanup::default();
-        Ok(Self { host, slot: Some(slot), uid, workspace, cgroup: None, bwrap: None, shell: None, link: None, cleanup })
+        Ok(Self {
+            host,
+            slot: Some(slot),
+            uid,
+            workspace,
+            cgroup: None,
+            brake: None,
+            bwrap: None,
+            shell: None,
+            link: None,
+            cleanup,
+        })
     }
 
     pub fn name(&self) -> String {

@@ -11,6 +11,7 @@ use nix::poll::PollFlags;
 
 use super::blueprint::Builder;
 use super::gate::{Exit, Go, Report, Stage};
+use super::hits::QuotaWatch;
 use super::launch::Paused;
 use super::prepare::narrow_and_read_limits;
 use crate::host::readiness::sandbox_fix;
@@ -40,7 +41,12 @@ pub fn run(builder: &Builder) -> Vec<Check> {
     let killed = if builder.host.cgroups.is_some() { "killed by cgroup.kill" } else { "killed" };
     let sandbox = Check::passed("sandbox", format!("one was built, read back, run, {killed} and removed"));
     let quota = builder.host.quotas.as_ref().map(|_| match refusal {
-        Some(errno) => Check::passed("quotaEnforced", format!("a write past a quota failed with {errno:?}")),
+        Some((errno, true)) => Check::passed("quotaEnforced", format!("a write past a quota failed with {errno:?}")),
+        Some((errno, false)) => Check::warning(
+            "quotaEnforced",
+            format!("a write past a quota failed with {errno:?}, but the kernel did not announce it, so results cannot name a full quota"),
+            "run the daemon in the host's network namespace, on a kernel with CONFIG_QUOTA_NETLINK_INTERFACE",
+        ),
         None => Check::failed(
             "quotaEnforced",
             "a write went past its quota",
@@ -50,8 +56,8 @@ pub fn run(builder: &Builder) -> Vec<Check> {
     [sandbox].into_iter().chain(quota).collect()
 }
 
-/// Returns the error that stopped the write, if one did.
-fn attempt(builder: &Builder) -> anyhow::Result<Option<Errno>> {
+/// Returns the error that stopped the write, if one did, and whether the kernel announced it.
+fn attempt(builder: &Builder) -> anyhow::Result<Option<(Errno, bool)>> {
     let handler = Handler::ArtifactWrite;
     let entry = OperationEntry {
         handler,
@@ -64,10 +70,11 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<Errno>> {
     let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false };
     let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() }, false)?);
     let Paused { mut resources, waiting } = builder.build_from(blueprint, None).map_err(|unbuilt| unbuilt.error)?;
-    narrow_and_read_limits(&resources, &waiting, &limits, None)?;
+    narrow_and_read_limits(&mut resources, &waiting, &limits, None)?;
+    let quota_watch = QuotaWatch::begin(&resources, None)?;
 
     let file = format!("{}/trial", Root::Output.path());
-    waiting.gate.go(&Go { length_bytes: WRITTEN_BYTES, ..Go::new(handler, vec![file]) }, None)?;
+    waiting.gate.go(&Go { length_bytes: WRITTEN_BYTES, ..Go::new(handler, vec![file]) }, waiting.pipes.theirs, None)?;
     let (mut stdin, mut left) = (&waiting.pipes.stdin, &vec![0; WRITTEN_BYTES as usize][..]);
     while !left.is_empty() && wait_for(stdin.as_fd(), PollFlags::POLLOUT, PATIENCE)? {
         // The pipe breaks once the quota has stopped the shell.
@@ -78,7 +85,7 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<Errno>> {
         Report::Exited(Exit::Code(0)) => None,
         other => anyhow::bail!("the shell reported {other:?}"),
     };
-    drop(waiting);
+    let is_announced = !quota_watch.hits(&resources)?.is_empty();
     ensure!(resources.tear_down().is_complete(), "the sandbox could not be removed; the log says why");
-    Ok(refusal)
+    Ok(refusal.map(|errno| (errno, is_announced)))
 }

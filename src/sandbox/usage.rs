@@ -1,25 +1,27 @@
 //! What a sandbox has used since GO: from its cgroup, or in development mode from its processes.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::dir::Dir;
-use nix::fcntl::OFlag;
-
-use super::observe::{View, field};
+use super::census::Census;
+use super::monitor::Sampled;
+use super::observe::View;
 use super::resources::Resources;
-use crate::host::cgroup::{Cgroup, Extremes, Totals};
-use crate::host::read_text;
+use crate::host::cgroup::{Cgroup, Extremes, OutOfMemory, Totals};
 use crate::sys::process::Account;
 use crate::wire::Usage;
-
-/// The unit of `/proc/PID/stat` on both architectures.
-const TICK: Duration = Duration::from_millis(10);
 
 /// What building the sandbox used. A shell at the gate is asleep, so it still holds at GO.
 #[derive(Clone, Copy, Debug)]
 pub struct Baseline(Totals);
+
+/// The usage of a sandbox whose processes are gone, and the counters of its cgroup.
+#[derive(Default)]
+pub struct Spent {
+    pub usage: Usage,
+    pub totals: Option<Totals>,
+    pub extremes: Option<Extremes>,
+}
 
 impl Baseline {
     pub fn read(resources: &Resources) -> anyhow::Result<Self> {
@@ -34,27 +36,35 @@ impl Baseline {
         Meter { before: self.0.user + self.0.system, cgroup: resources.cgroup.clone(), view: Arc::clone(view) }
     }
 
-    /// The usage of a sandbox whose processes are gone.
-    pub fn usage(&self, resources: &Resources, account: Option<Account>) -> anyhow::Result<(Usage, Option<Extremes>)> {
+    pub fn spent(&self, resources: &Resources, account: Option<Account>, sampled: &Sampled) -> anyhow::Result<Spent> {
         let cgroup = resources.cgroup.as_ref();
-        let (totals, extremes) =
-            (cgroup.map(|cgroup| cgroup.totals()).transpose()?, cgroup.map(|cgroup| cgroup.extremes()).transpose()?);
+        let (totals, extremes) = (cgroup.map(Cgroup::totals).transpose()?, cgroup.map(Cgroup::extremes).transpose()?);
         let reaped = account.unwrap_or_default();
         let (user, system) = totals.map_or((reaped.user, reaped.system), |totals| (totals.user, totals.system));
         // The kernel knows the sum exactly, and splits it by sampling.
         let spent = (user + system).saturating_sub(self.0.user + self.0.system);
         let user = user.saturating_sub(self.0.user).min(spent);
+        let max_rss_bytes = reaped.max_rss_bytes.max(sampled.max_rss_bytes);
         let usage = Usage {
             cpu_user_us: user.as_micros() as u64,
             cpu_system_us: (spent - user).as_micros() as u64,
-            memory_peak_bytes: extremes.and_then(|extremes| extremes.memory_peak_bytes),
-            max_rss_bytes: account.map(|account| account.max_rss_bytes),
+            memory_peak_bytes: Some(memory_peak(max_rss_bytes.max(sampled.memory_peak_bytes), extremes)),
+            max_rss_bytes: account.map(|_| max_rss_bytes),
             pids_peak: extremes.and_then(|extremes| extremes.pids_peak),
             io_read_bytes: totals.map(|totals| totals.read_bytes.saturating_sub(self.0.read_bytes)),
             io_write_bytes: totals.map(|totals| totals.written_bytes.saturating_sub(self.0.written_bytes)),
             ..Usage::default()
         };
-        Ok((usage, extremes))
+        Ok(Spent { usage, totals, extremes })
+    }
+}
+
+/// The cgroup's own peak includes the page cache, so it is only a ceiling. After a kill no cache was left in it.
+fn memory_peak(seen_bytes: u64, extremes: Option<Extremes>) -> u64 {
+    match extremes {
+        Some(Extremes { memory_peak_bytes: Some(peak), killed_for_memory: Some(OutOfMemory::Own), .. }) => peak,
+        Some(Extremes { memory_peak_bytes: Some(peak), .. }) => peak.min(seen_bytes),
+        _ => seen_bytes,
     }
 }
 
@@ -63,39 +73,22 @@ impl Baseline {
 pub struct Meter {
     before: Duration,
     cgroup: Option<Cgroup>,
-    view: Arc<View>,
+    pub view: Arc<View>,
 }
 
 impl Meter {
     pub fn cpu_time(&self) -> anyhow::Result<Duration> {
+        self.cpu_time_given(|| Census::take(&self.view, 0))
+    }
+
+    /// The census is taken only where there is no cgroup.
+    pub fn cpu_time_given(&self, census: impl FnOnce() -> nix::Result<Census>) -> anyhow::Result<Duration> {
         let total = match &self.cgroup {
             Some(cgroup) => cgroup.cpu_time()?,
-            None => sample(&self.view).map(|account| account.user + account.system)?,
+            None => census().map(|Census { account, .. }| account.user + account.system)?,
         };
         Ok(total.saturating_sub(self.before))
     }
-}
-
-/// Adds up the processes of a running sandbox. One that dies with pid 1 is in nobody's account afterwards.
-pub fn sample(view: &View) -> anyhow::Result<Account> {
-    let processes = view.find("/proc", OFlag::O_DIRECTORY)?;
-    let mut account = Account::default();
-    for entry in Dir::from_fd(processes.try_clone()?)?.iter().flatten() {
-        let Some(pid) = entry.file_name().to_str().ok().and_then(|name| name.parse::<u32>().ok()) else { continue };
-        let read = |name| read_text(processes.as_fd(), &format!("{pid}/{name}")).unwrap_or_default();
-        // The name before the last parenthesis is the payload's to choose.
-        let stat = read("stat");
-        let fields = stat.rsplit(')').next().unwrap_or_default().split(' ').skip(12);
-        if let [user, system, children_user, children_system] =
-            fields.take(4).flat_map(str::parse).collect::<Vec<u32>>()[..]
-        {
-            account.user += TICK * user.saturating_add(children_user);
-            account.system += TICK * system.saturating_add(children_system);
-        }
-        let peak_kib = field(&read("status"), "VmHWM").trim_end_matches(" kB").parse::<u64>().unwrap_or(0);
-        account.max_rss_bytes = account.max_rss_bytes.max(peak_kib * 1024);
-    }
-    Ok(account)
 }
 
 /// The larger of two accounts of one sandbox, each of which may have missed something.

@@ -1,26 +1,30 @@
 //! From how a sandbox ended, and from the kernel's counters, to a status. Never from the program's output.
 
 use std::io;
+use std::time::Duration;
 
 use nix::errno::Errno;
 
 use super::gate::{Exit, Stage};
 use super::operation::Job;
+use super::timeout;
+use super::usage::Spent;
 use super::watch::End;
 use super::watchdog::Overdue;
 use crate::evidence::Outcome;
-use crate::host::cgroup::Extremes;
-use crate::host::quota::{Record, is_hit};
+use crate::host::cgroup::OutOfMemory;
+use crate::host::refusals::Shortage;
 use crate::policy::Root;
 use crate::policy::admission::Verdict;
 use crate::store::StoreError;
 use crate::wire::{LimitHit, OnOutputCap, Reason};
 
 /// What the kernel and the drain counted.
-pub struct Counters<'a> {
-    pub extremes: Option<Extremes>,
-    pub quotas: &'a [(Root, Record)],
-    pub cpu_time_us: u64,
+pub struct Counters {
+    pub spent: Spent,
+    pub full_roots: Vec<(Root, Shortage)>,
+    pub starved: Duration,
+    pub is_shm_full: bool,
     pub is_over_cap: bool,
     pub is_file_cut: bool,
 }
@@ -56,9 +60,9 @@ pub fn of_error(error: &anyhow::Error, otherwise: Reason) -> Verdict {
     }
 }
 
-pub fn judge(job: &Job, end: End, counters: &Counters<'_>, outcome: &mut Outcome) {
+pub fn judge(job: &Job, end: End, counters: &Counters, outcome: &mut Outcome) {
     let spawns = job.admitted.kind.handler.spawns();
-    let killed_for_memory = counters.extremes.is_some_and(|extremes| extremes.killed_for_memory);
+    let killed_for_memory = counters.spent.extremes.and_then(|extremes| extremes.killed_for_memory);
     let ended_well = matches!(end, End::Exited(Exit::Code(0)));
     match end {
         End::Exited(Exit::Code(code)) if spawns => outcome.exit_code = Some(code),
@@ -69,24 +73,27 @@ pub fn judge(job: &Job, end: End, counters: &Counters<'_>, outcome: &mut Outcome
     let is_out_of_cpu = matches!(end, End::Overdue(Overdue::CpuTime));
     match end {
         End::Failed { stage, errno, interpreter } => outcome.note(of_failure(job, stage, errno, interpreter)),
-        End::Vanished if !killed_for_memory => {
+        End::Vanished if killed_for_memory.is_none() => {
             outcome.note(Verdict::new(Reason::HandlerFailed, "the sandbox's first process died before it reported"));
         }
         End::Overdue(Overdue::Deadline) => {
-            let limit = job.admitted.limits.timeout_ms;
-            outcome.note(Verdict::new(
-                Reason::Timeout,
-                format!("it ran for {limit} ms; raise timeoutMs, up to the profile's"),
-            ));
+            let asked_ms = job.submitted.dispatch.timeout_ms;
+            let message = timeout::explain(&job.admitted.limits, asked_ms, counters.spent.totals, counters.starved);
+            outcome.note(Verdict::new(Reason::Timeout, message));
         }
         End::Broken(error) => outcome.note(of_error(&error, Reason::HandlerFailed)),
         _ => {}
     }
+    if killed_for_memory == Some(OutOfMemory::Shared) {
+        let message = "the host ran out of memory and killed it, although it kept to its own limit; send the work again under a new id";
+        outcome.note(Verdict::new(Reason::HostOutOfMemory, message));
+    }
     judge_limits(job, counters, is_out_of_cpu, ended_well, outcome);
 }
 
-fn judge_limits(job: &Job, counters: &Counters<'_>, is_out_of_cpu: bool, ended_well: bool, outcome: &mut Outcome) {
-    let limits = &job.admitted.limits;
+fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well: bool, outcome: &mut Outcome) {
+    let (limits, Spent { usage, extremes, .. }) = (&job.admitted.limits, &counters.spent);
+    let cpu_time_ms = (usage.cpu_user_us + usage.cpu_system_us) / 1000;
     let on_cap = job.submitted.dispatch.operation.exec().and_then(|args| args.on_output_cap).unwrap_or_default();
     let mut hit = |limit: LimitHit, is_fatal: bool, reason: Reason, message: String| {
         outcome.limits_hit.insert(limit);
@@ -94,7 +101,7 @@ fn judge_limits(job: &Job, counters: &Counters<'_>, is_out_of_cpu: bool, ended_w
             outcome.note(Verdict::new(reason, message));
         }
     };
-    if let Some(limit) = limits.cpu_time_ms.filter(|limit| is_out_of_cpu || counters.cpu_time_us / 1000 > *limit) {
+    if let Some(limit) = limits.cpu_time_ms.filter(|limit| is_out_of_cpu || cpu_time_ms > *limit) {
         hit(
             LimitHit::CpuTime,
             true,
@@ -102,34 +109,42 @@ fn judge_limits(job: &Job, counters: &Counters<'_>, is_out_of_cpu: bool, ended_w
             format!("it used its {limit} ms of CPU time; raise cpuTimeMs"),
         );
     }
-    if counters.extremes.is_some_and(|extremes| extremes.killed_for_memory) {
+    if extremes.is_some_and(|extremes| extremes.killed_for_memory == Some(OutOfMemory::Own)) {
         let message =
             format!("it needed more than {} MiB of memory; raise memoryMaxBytes", limits.memory_max_bytes >> 20);
         hit(LimitHit::Memory, true, Reason::MemoryLimitExceeded, message);
     }
+    let kills = on_cap != OnOutputCap::Truncate;
     if counters.is_over_cap {
-        let message = format!(
-            "it wrote more than {} bytes of output; use onOutputCap \"truncate\", stdoutTo, or streaming",
-            limits.stdio_max_bytes
-        );
-        hit(LimitHit::Stdio, on_cap == OnOutputCap::Kill, Reason::OutputCapExceeded, message);
+        let message = match on_cap {
+            OnOutputCap::Store => "its output and its files passed the output quota; print less, or raise the profile's workspaceOutputMaxBytes".to_owned(),
+            _ => format!(
+                "it wrote more than {} bytes of output; use onOutputCap \"truncate\", stdoutTo, or streaming",
+                limits.stdio_max_bytes
+            ),
+        };
+        hit(LimitHit::Stdio, kills, Reason::OutputCapExceeded, message);
     }
-    if counters.extremes.is_some_and(|extremes| extremes.fork_refused) {
+    if extremes.is_some_and(|extremes| extremes.fork_refused) {
         let message = format!("it needed more than {} processes and threads; raise pidsMax", limits.pids_max);
         hit(LimitHit::Pids, !ended_well, Reason::PidsLimitExceeded, message);
     }
     if counters.is_file_cut {
         let message = "stdoutTo and stderrTo passed the output quota; raise workspaceOutputMaxBytes".to_owned();
-        hit(LimitHit::Output, on_cap == OnOutputCap::Kill, Reason::WorkspaceQuotaExceeded, message);
+        hit(LimitHit::Output, kills, Reason::WorkspaceQuotaExceeded, message);
     }
-    for (root, record) in counters.quotas.iter().filter(|(_, record)| is_hit(record)) {
+    if counters.is_shm_full {
+        let message = "/dev/shm is full; raise the profile's shmMaxBytes".to_owned();
+        hit("shm".to_owned().into(), !ended_well, Reason::WorkspaceQuotaExceeded, message);
+    }
+    for (root, shortage) in &counters.full_roots {
         let (limit, bytes_key, files_key) = match root {
             Root::Output => (LimitHit::Output, "workspaceOutputMaxBytes", "workspaceMaxFiles"),
             Root::Logs => (LimitHit::Logs, "workspaceLogsMaxBytes", "workspaceMaxFiles"),
             Root::State => (LimitHit::State, "stateMaxBytes", "stateMaxFiles"),
             Root::Tmp | Root::Input => (LimitHit::Workspace, "workspaceMaxBytes", "workspaceMaxFiles"),
         };
-        let key = if record.used_files >= record.max_files { files_key } else { bytes_key };
+        let key = if *shortage == Shortage::Files { files_key } else { bytes_key };
         hit(
             limit,
             !ended_well,

@@ -10,8 +10,11 @@ use anyhow::{Context, bail, ensure};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
+use super::census::Census;
 use super::confine::interpreter_of;
 use super::gate::{Exit, Gate, Report, Stage};
+use super::hits::{QuotaWatch, is_shared_memory_full};
+use super::monitor::{Monitor, Sampled};
 use super::observe::View;
 use super::operation::Job;
 use super::output::{Finished, Output};
@@ -29,6 +32,10 @@ const PIECE_BYTES: usize = 64 << 10;
 /// An operation that ends sooner is not worth moving to its own name for an operator to find.
 const PLACE_AFTER: Duration = Duration::from_millis(5);
 const CPU_CHECK_MIN: Duration = Duration::from_millis(5);
+/// How long children that hold a stream may go on after the program, such as the `tee` of `exec > >(tee log)`.
+const LINGER_MAX: Duration = Duration::from_secs(2);
+/// A process closes its streams a moment before it ends.
+const LAST_BREATH: Duration = Duration::from_millis(50);
 /// More than two pipes can hold, so reading ends even if a process could not be killed.
 const LAST_READS_MAX: usize = 1024;
 
@@ -47,6 +54,25 @@ pub struct Running<'a> {
     pub launched: Launched,
     pub started: Instant,
     pub input_bytes: Option<u64>,
+    pub monitor: Monitor,
+    pub quota_watch: QuotaWatch,
+    pub outlived: Option<Outlived>,
+}
+
+/// The program has ended, and processes that it started have not.
+pub struct Outlived {
+    exit: Exit,
+    until: Duration,
+}
+
+/// What needs attention.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Event {
+    Report,
+    Bell,
+    MemoryHigh,
+    Stdin,
+    Output(usize),
 }
 
 /// Why the watch ended.
@@ -73,6 +99,11 @@ pub struct Ended {
     pub account: Option<Account>,
     pub baseline: Baseline,
     pub input_bytes: Option<u64>,
+    pub sampled: Sampled,
+    pub quota_watch: QuotaWatch,
+    pub is_shm_full: bool,
+    /// Those that the program left running.
+    pub killed_processes: u64,
 }
 
 impl Running<'_> {
@@ -86,13 +117,18 @@ impl Running<'_> {
             job.control.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
         }
         let end = checkpoint(Step::Run).and_then(|()| self.follow(job, resources, timeout, cpu_limit));
-        self.launched.duration = self.started.elapsed();
         let end = end.and_then(|end| limits_still_hold(resources, limits).map(|()| end));
-        match (job.control.dismiss_watchdog(), end.unwrap_or_else(End::Broken)) {
-            (Some(overdue), _) => End::Overdue(overdue),
-            (None, End::Exited(_)) if self.launched.duration > timeout => End::Overdue(Overdue::Deadline),
-            (None, end) => end,
+        let end = match (job.control.dismiss_watchdog(), end.unwrap_or_else(End::Broken), &self.outlived) {
+            (Some(Overdue::Deadline), _, Some(outlived)) => End::Exited(outlived.exit),
+            (Some(overdue), ..) => End::Overdue(overdue),
+            (None, end, _) => end,
+        };
+        if !matches!(end, End::Exited(_)) {
+            self.launched.duration = self.started.elapsed();
+        } else if self.launched.duration > timeout + self.monitor.sampled.credit {
+            return End::Overdue(Overdue::Deadline);
         }
+        end
     }
 
     fn follow(
@@ -104,32 +140,53 @@ impl Running<'_> {
     ) -> anyhow::Result<End> {
         let (mut place_at, mut cpu_check_at) =
             (Some(PLACE_AFTER), cpu_limit.as_ref().map(|(limit, _)| *limit / *HOST_CPUS));
-        let mut piece = Vec::new();
+        let (mut piece, mut deadline) = (Vec::new(), timeout);
         loop {
-            let next = [place_at, cpu_check_at].into_iter().flatten().fold(timeout, Duration::min);
-            let [report, bell, stdin, stdout, stderr] = self.wait(job, next.saturating_sub(self.started.elapsed()))?;
-            if let Some(end) = report.then(|| self.hear(job)).transpose()?.flatten() {
+            let linger_until = self.outlived.as_ref().map(|outlived| outlived.until);
+            let next = [place_at, cpu_check_at, linger_until]
+                .into_iter()
+                .flatten()
+                .fold(deadline.min(self.monitor.due), Duration::min);
+            let events = self.wait(job, resources, next.saturating_sub(self.started.elapsed()))?;
+            let now = self.started.elapsed();
+            let has_output = events.iter().any(|event| matches!(event, Event::Output(_)));
+            let end = events.contains(&Event::Report).then(|| self.hear(job, now)).transpose()?.flatten();
+            // A deadline is final only after a look, which may find that other operations took its time.
+            let is_due = now >= deadline || (end.is_none() && now >= self.monitor.due);
+            if is_due || events.contains(&Event::MemoryHigh) {
+                self.monitor.look(job, resources, now)?;
+                deadline = timeout + self.monitor.sampled.credit;
+                job.control.postpone(self.started + deadline);
+            }
+            if let Some(end) = end {
                 return Ok(end);
             }
-            let now = self.started.elapsed();
-            if place_at.take_if(|at| now >= *at || stdout || stderr).is_some() {
+            if place_at.take_if(|at| now >= *at || has_output).is_some() {
                 // Only its name is at stake, so the operation goes on if this fails.
                 let _ = resources.workspace.place(&resources.host.workspaces, &job.submitted.dispatch.key());
             }
-            if stdin {
-                self.stdin.advance()?;
+            for event in events {
+                match event {
+                    Event::Stdin => self.stdin.advance(),
+                    Event::Output(index) => drop(self.read_once(index, &mut piece)?),
+                    Event::Bell => job.control.silence(),
+                    Event::Report | Event::MemoryHigh => {}
+                }
             }
-            for (index, _) in [stdout, stderr].into_iter().enumerate().filter(|(_, is_ready)| *is_ready) {
-                self.read_once(index, &mut piece)?;
-            }
-            if bell {
-                job.control.silence();
+            if let Some(outlived) = &mut self.outlived {
+                if self.pipes.iter().all(Option::is_none) {
+                    outlived.until = outlived.until.min(now + LAST_BREATH);
+                }
+                if now >= outlived.until.min(deadline) {
+                    return Ok(End::Exited(outlived.exit));
+                }
             }
             if controls::without(Layer::Supervisor) {
+                deadline = Duration::MAX;
                 continue;
             } else if job.control.interruption().is_some() {
                 return Ok(End::Overdue(Overdue::Interrupted));
-            } else if now >= timeout {
+            } else if now >= deadline {
                 return Ok(End::Overdue(Overdue::Deadline));
             } else if self.output.must_stop() {
                 return Ok(End::TooMuchOutput);
@@ -143,23 +200,26 @@ impl Running<'_> {
         }
     }
 
-    /// Which of the gate, the control's bell and the three pipes need attention.
-    fn wait(&self, job: &Job, patience: Duration) -> nix::Result<[bool; 5]> {
-        let may_read = !self.output.is_behind();
-        let [stdout, stderr] = self.pipes.each_ref().map(|pipe| pipe.as_ref().filter(|_| may_read).map(AsFd::as_fd));
-        let sources = [Some(self.gate.as_fd()), Some(job.control.as_fd()), self.stdin.pipe(), stdout, stderr];
-        let events = |index| if index == 2 { PollFlags::POLLOUT } else { PollFlags::POLLIN };
-        let mut polled: Vec<_> =
-            sources.iter().enumerate().filter_map(|(index, fd)| Some(PollFd::new((*fd)?, events(index)))).collect();
+    fn wait(&self, job: &Job, resources: &Resources, patience: Duration) -> nix::Result<Vec<Event>> {
+        let output = |index: usize| self.pipes[index].as_ref().filter(|_| !self.output.is_behind()).map(AsFd::as_fd);
+        let sources = [
+            (Event::Report, Some(self.gate.as_fd()), PollFlags::POLLIN),
+            (Event::Bell, Some(job.control.as_fd()), PollFlags::POLLIN),
+            (Event::MemoryHigh, resources.brake.as_ref().map(AsFd::as_fd), PollFlags::POLLPRI),
+            (Event::Stdin, self.stdin.pipe(), PollFlags::POLLOUT),
+            (Event::Output(0), output(0), PollFlags::POLLIN),
+            (Event::Output(1), output(1), PollFlags::POLLIN),
+        ];
+        let (events, mut polled): (Vec<_>, Vec<_>) =
+            sources.into_iter().filter_map(|(event, fd, flags)| Some((event, PollFd::new(fd?, flags)))).unzip();
         match ppoll(&mut polled, Some(patience.into()), None) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno),
         }
-        let mut answers = polled.iter().map(|fd| fd.any().unwrap_or(true));
-        Ok(sources.map(|source| source.is_some() && answers.next() == Some(true)))
+        Ok(events.into_iter().zip(polled).filter(|(_, fd)| fd.any().unwrap_or(true)).map(|(event, _)| event).collect())
     }
 
-    fn hear(&mut self, job: &Job) -> anyhow::Result<Option<End>> {
+    fn hear(&mut self, job: &Job, now: Duration) -> anyhow::Result<Option<End>> {
         let landlock = &mut self.launched.landlock;
         Ok(match self.gate.receive()?.map(|(report, _)| report) {
             None => Some(End::Vanished),
@@ -168,12 +228,17 @@ impl Running<'_> {
                 ensure!(applied == landlock.available, "the payload's Landlock ruleset was not applied");
                 None
             }
-            Some(Report::Exited(exit)) => {
+            Some(report @ (Report::Exited(exit) | Report::Outlived(exit))) => {
                 ensure!(
                     landlock.ruleset_applied == landlock.available,
                     "the shell did not attest the payload's ruleset"
                 );
-                Some(End::Exited(exit))
+                if self.outlived.take().is_none() {
+                    self.launched.duration = now;
+                }
+                self.outlived =
+                    (report == Report::Outlived(exit)).then_some(Outlived { exit, until: now + LINGER_MAX });
+                self.outlived.is_none().then_some(End::Exited(exit))
             }
             Some(Report::Failed { stage, errno }) => {
                 let program = job.admitted.program.as_ref().filter(|_| stage == Stage::Exec);
@@ -203,8 +268,11 @@ impl Running<'_> {
     /// Ends every process, and takes what they left in the pipes.
     pub fn stop(mut self, mut end: End, resources: &mut Resources) -> Ended {
         let by_force = !matches!(end, End::Exited(_) | End::Failed { .. });
-        let sampled = by_force.then(|| usage::sample(&self.view).ok()).flatten();
-        let account = usage::fuller(resources.end_processes(by_force), sampled);
+        let is_outlived = self.outlived.is_some();
+        let census = (by_force || is_outlived).then(|| Census::take(&self.view, 0).ok()).flatten();
+        let killed_processes = census.filter(|_| is_outlived).map_or(0, |census| census.processes);
+        let is_shm_full = is_shared_memory_full(&self.view);
+        let account = usage::fuller(resources.end_processes(by_force), census.map(|census| census.account));
         let mut piece = Vec::new();
         for index in (0..2).cycle().take(LAST_READS_MAX) {
             match self.read_once(index, &mut piece) {
@@ -213,8 +281,19 @@ impl Running<'_> {
                 Err(error) => (end, self.pipes) = (End::Broken(error), [None, None]),
             }
         }
-        let Self { launched, output, baseline, input_bytes, .. } = self;
-        Ended { end, launched, output: output.finish(), account, baseline, input_bytes }
+        let Self { launched, output, baseline, input_bytes, monitor, quota_watch, .. } = self;
+        Ended {
+            end,
+            launched,
+            output: output.finish(),
+            account,
+            baseline,
+            input_bytes,
+            sampled: monitor.sampled,
+            quota_watch,
+            is_shm_full,
+            killed_processes,
+        }
     }
 }
 

@@ -17,7 +17,7 @@ pub enum Overdue {
 
 pub struct Watchdog {
     processes: Vec<Arc<Process>>,
-    deadline: Instant,
+    pub deadline: Instant,
     cpu_limit: Option<(Duration, Meter)>,
     was_overdue: bool,
     pub killed_for: Option<Overdue>,

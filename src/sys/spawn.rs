@@ -20,8 +20,8 @@ pub struct Launch {
     pub descriptors: Vec<Arc<OwnedFd>>,
     pub cgroup: Option<Arc<OwnedFd>>,
     pub uid: Option<u32>,
-    /// Each is set as both the soft and the hard limit.
-    pub limits: Vec<(nix::sys::resource::Resource, u64)>,
+    /// The soft and the hard limit of each.
+    pub limits: Vec<(nix::sys::resource::Resource, [u64; 2])>,
 }
 
 impl Launch {
@@ -51,8 +51,7 @@ impl Launch {
                 call!("pass a descriptor", libc::SYS_dup3, *source, target, 0);
             }
             call!("close descriptors", libc::SYS_close_range, count, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            for (resource, value) in &self.limits {
-                let limit = [*value; 2];
+            for (resource, limit) in &self.limits {
                 call!("set a resource limit", libc::SYS_prlimit64, 0, *resource, limit.as_ptr(), 0);
             }
             // A terminal's Ctrl-C is for the daemon, which drains.

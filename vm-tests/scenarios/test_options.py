@@ -13,6 +13,11 @@ class NarrowedLimits(Scenario):
             self.assert_result(result, stdout=f"{given >> 10}\n")
             self.assert_result(result["limits"], stackBytes=given)
 
+    def test_a_program_may_raise_a_stack_that_the_dispatch_did_not_set(self):
+        result = self.run_ok(bash("ulimit -s; ulimit -s unlimited; ulimit -s"))
+        self.assert_result(result, stdout="8192\nunlimited\n")
+        self.assert_result(result["limits"], stackBytes=8 * MIB)
+
     def test_cpu_time_counts_children_and_not_sleep(self):
         limits = {"cpuTimeMs": 1000}
         self.run_ok(exec_argv(["sleep", "1.5"], limits=limits))
