@@ -107,6 +107,7 @@ impl Readiness {
             let proof = self.proof.lock();
             (proof.checks.clone(), proof.obstacle.is_none() && !is_draining)
         };
+        host.assets.note_edits(&mut checks);
         let can_run = can_run && self.unsafe_setting().is_none();
         let development = host.purpose == Purpose::Development;
         if development {

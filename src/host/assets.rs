@@ -1,4 +1,4 @@
-//! The files that build a sandbox, each held to its pin for as long as the daemon runs.
+//! The files that build a sandbox. One with a pin is held to it for as long as the daemon runs.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::Context;
 use nix::errno::Errno;
@@ -25,6 +25,7 @@ use crate::sys::spawn::run_tool;
 use crate::wire::{Check, Digest};
 
 const RESTORE: &str = "restore the file, or update its pin under [pins], and restart the supervisor";
+const TAKE_UP: &str = "restart the supervisor to take up the change";
 const INSTALL_BWRAP: &str = "install bubblewrap 0.12.0 or later, or name it with `bwrap` in the configuration";
 
 pub struct Assets {
@@ -35,7 +36,7 @@ pub struct Assets {
     pub capability_shell: Sealed,
     /// The battery's. It is a payload like any other, so it has no pin.
     pub probe: Sealed,
-    pins: Vec<Pinned>,
+    loaded: Vec<Asset>,
     /// What was wrong at start. It stays wrong until a restart, since something else was loaded in its place.
     faults: Vec<Check>,
 }
@@ -82,46 +83,74 @@ impl Sealed {
     }
 }
 
-struct Pinned {
+/// A file, and its stamp when it last had the hash that it was loaded with.
+struct Watched {
+    path: PathBuf,
+    stamp: Mutex<Stamp>,
+}
+
+impl Watched {
+    /// What has become of it, if it no longer has the hash `loaded`.
+    fn change(&self, loaded: &Digest) -> Option<String> {
+        let compare = || -> io::Result<Option<Digest>> {
+            let now = Stamp::of(&fs::metadata(&self.path)?);
+            if now == *self.stamp.lock() {
+                return Ok(None);
+            }
+            let hash = Digest::of(fs::read(&self.path)?);
+            if hash == *loaded {
+                *self.stamp.lock() = now;
+            }
+            Ok(Some(hash).filter(|hash| hash != loaded))
+        };
+        match compare() {
+            Ok(changed) => changed.map(|hash| format!("has changed: it is {hash}, not {loaded}")),
+            Err(error) => Some(format!("cannot be read: {error}")),
+        }
+    }
+}
+
+struct Asset {
     name: &'static str,
     hash: Digest,
     has_pin: bool,
-    /// Its path, and its stamp when it last had the hash. An embedded asset has neither.
-    file: Option<(PathBuf, Mutex<Stamp>)>,
+    /// An embedded asset has none.
+    file: Option<Watched>,
+    /// For a program that runs by descriptor. A new file under its name leaves that alone, and a write does not.
+    descriptor: Option<Watched>,
+    edit_logged: Once,
 }
 
-impl Pinned {
-    /// What has become of the file, if it is no longer the one that was loaded.
-    fn change(&self) -> Option<String> {
-        let (path, known) = self.file.as_ref()?;
-        let compare = || -> io::Result<Option<Digest>> {
-            let now = Stamp::of(&fs::metadata(path)?);
-            if now == *known.lock() {
-                return Ok(None);
-            }
-            let hash = Digest::of(fs::read(path)?);
-            if hash == self.hash {
-                *known.lock() = now;
-            }
-            Ok(Some(hash).filter(|hash| *hash != self.hash))
-        };
-        match compare() {
-            Ok(changed) => {
-                changed.map(|hash| format!("{} has changed: it is {hash}, not {}", path.display(), self.hash))
-            }
-            Err(error) => Some(format!("cannot read {}: {error}", path.display())),
-        }
+impl Asset {
+    fn new(name: &'static str, hash: Digest, has_pin: bool, file: Option<Watched>) -> Self {
+        Self { name, hash, has_pin, file, descriptor: None, edit_logged: Once::new() }
+    }
+
+    /// A change that forbids work: of a file with a pin, or of the very bytes that would run.
+    fn breach(&self) -> Option<String> {
+        let file = self.file.as_ref()?;
+        let held = if self.has_pin { file } else { self.descriptor.as_ref()? };
+        Some(format!("{} {}", file.path.display(), held.change(&self.hash)?))
+    }
+
+    /// A change of a file without a pin. The first one is logged.
+    fn edit(&self) -> Option<Check> {
+        let file = self.file.as_ref().filter(|_| !self.has_pin)?;
+        let change = file.change(&self.hash).filter(|_| self.breach().is_none())?;
+        let detail = format!("{} {change}; the supervisor goes on with what it read at start", file.path.display());
+        self.edit_logged.call_once(|| tracing::warn!(check = self.name, fix = TAKE_UP, "{detail}"));
+        Some(Check::warning(self.name, detail, TAKE_UP))
     }
 
     fn check(&self) -> Check {
         let Self { name, hash, .. } = self;
-        match (self.change(), &self.file) {
-            (Some(change), _) => Check::failed(name, change, RESTORE),
+        match (self.breach(), self.file.as_ref().map(|file| file.path.display())) {
+            (Some(breach), _) => Check::failed(name, breach, if self.has_pin { RESTORE } else { TAKE_UP }),
             (None, None) => Check::passed(name, format!("built in, {hash}")),
-            (None, Some((path, _))) if self.has_pin => Check::passed(name, format!("{} is {hash}", path.display())),
-            (None, Some((path, _))) => Check::warning(
+            (None, Some(path)) if self.has_pin => Check::passed(name, format!("{path} is {hash}")),
+            (None, Some(path)) => Check::warning(
                 name,
-                format!("{} has no pin, and is held to the hash seen at start", path.display()),
+                format!("{path} has no pin, so each start takes it as it is"),
                 format!("set pins.{name} = \"{hash}\""),
             ),
         }
@@ -130,7 +159,7 @@ impl Pinned {
 
 #[derive(Default)]
 struct Loader {
-    pins: Vec<Pinned>,
+    loaded: Vec<Asset>,
     faults: Vec<Check>,
 }
 
@@ -142,7 +171,7 @@ impl Loader {
                 let detail = format!("the built-in {name} is {hash}, but its pin is {pin}");
                 self.faults.push(Check::failed(name, detail, "install the pinned build, or update the pin"));
             }
-            None => self.pins.push(Pinned { name, hash, has_pin: pin.is_some(), file: None }),
+            None => self.loaded.push(Asset::new(name, hash, pin.is_some(), None)),
         }
     }
 
@@ -164,8 +193,8 @@ impl Loader {
             Ok((file, bytes, stamp)) => match (Digest::of(&bytes), pin) {
                 (hash, Some(pin)) if hash != *pin => format!("{} is {hash}, but its pin is {pin}", path.display()),
                 (hash, _) => {
-                    let watched = Some((path.to_owned(), Mutex::new(stamp)));
-                    self.pins.push(Pinned { name, hash, has_pin: pin.is_some(), file: watched });
+                    let watched = Watched { path: path.to_owned(), stamp: Mutex::new(stamp) };
+                    self.loaded.push(Asset::new(name, hash, pin.is_some(), Some(watched)));
                     return Ok(Some((file, bytes)));
                 }
             },
@@ -214,6 +243,10 @@ impl Loader {
         let recorded_pin = build_info::BWRAP_HASH.filter(|_| recorded.as_ref() == Some(&path));
         let pin = config.pins.bwrap.clone().or_else(|| recorded_pin?.parse().ok());
         let Some((file, bytes)) = self.file("bwrap", &path, pin.as_ref())? else { return Ok(None) };
+        if let Some(Asset { file: Some(named), descriptor, .. }) = self.loaded.last_mut() {
+            let path = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+            *descriptor = Some(Watched { path, stamp: Mutex::new(*named.stamp.lock()) });
+        }
         let output =
             run_tool(&path, &[OsStr::new("--version")]).with_context(|| format!("cannot run {}", path.display()))?;
         let printed = String::from_utf8_lossy(&output.stdout);
@@ -233,7 +266,7 @@ impl Assets {
     pub fn load(config: &Config) -> anyhow::Result<Self> {
         let (mut loader, pins) = (Loader::default(), &config.pins);
         let bwrap = loader.bwrap(config).unwrap_or_else(|error| {
-            loader.pins.clear();
+            loader.loaded.clear();
             loader.faults.push(Check::failed("bwrap", format!("{error:#}"), INSTALL_BWRAP));
             None
         });
@@ -247,25 +280,37 @@ impl Assets {
             sandbox_init: Sealed::new("sandbox-init", build_info::SANDBOX_INIT)?,
             capability_shell: Sealed::new("capability-shell", build_info::CAPABILITY_SHELL)?,
             probe: Sealed::new("probe", build_info::PROBE)?,
-            pins: loader.pins,
+            loaded: loader.loaded,
             faults: loader.faults,
         })
     }
 
     /// Cheap enough for every operation: a file is hashed again only if its stamp has changed.
     pub fn are_intact(&self) -> bool {
-        self.faults.is_empty() && self.pins.iter().all(|pinned| pinned.change().is_none())
+        for asset in self.loaded.iter().filter(|asset| !asset.edit_logged.is_completed()) {
+            asset.edit();
+        }
+        self.faults.is_empty() && self.loaded.iter().all(|asset| asset.breach().is_none())
+    }
+
+    /// Puts a warning in the place of the check of each file that a restart would take up.
+    pub fn note_edits(&self, checks: &mut [Check]) {
+        for edit in self.loaded.iter().filter_map(Asset::edit) {
+            if let Some(check) = checks.iter_mut().find(|check| check.ok && check.name == edit.name) {
+                *check = edit;
+            }
+        }
     }
 
     pub fn has_manifest(&self) -> bool {
-        self.pins.iter().any(|pinned| pinned.name == "manifest")
+        self.loaded.iter().any(|asset| asset.name == "manifest")
     }
 
     /// Adds the manifest's path and line to a mistake that only this host could show.
     pub fn locate(&self, error: anyhow::Error) -> anyhow::Error {
-        let file = self.pins.iter().find(|pinned| pinned.name == "manifest").and_then(|pinned| pinned.file.as_ref());
+        let file = self.loaded.iter().find(|asset| asset.name == "manifest").and_then(|asset| asset.file.as_ref());
         match (error.downcast::<Mistake>(), file) {
-            (Ok(mistake), Some((path, _))) => {
+            (Ok(mistake), Some(Watched { path, .. })) => {
                 let located = mistake.located_in_json(&fs::read(path).unwrap_or_default());
                 anyhow::Error::new(located).context(path.display().to_string())
             }
@@ -275,10 +320,10 @@ impl Assets {
     }
 
     pub fn checks(&self) -> Vec<Check> {
-        self.faults.iter().cloned().chain(self.pins.iter().map(Pinned::check)).collect()
+        self.faults.iter().cloned().chain(self.loaded.iter().map(Asset::check)).collect()
     }
 
     pub fn hashes(&self) -> BTreeMap<String, Digest> {
-        self.pins.iter().map(|pinned| (pinned.name.to_owned(), pinned.hash.clone())).collect()
+        self.loaded.iter().map(|asset| (asset.name.to_owned(), asset.hash.clone())).collect()
     }
 }

@@ -1,5 +1,6 @@
 """The pool follows demand within its bounds, and never hands out a dead or a stale sandbox."""
 
+import hashlib
 import json
 import os
 import signal
@@ -57,9 +58,12 @@ class Pool(Scenario):
         self.assert_parks(supervisor, 3)
 
     @host_only
-    def test_it_empties_when_an_asset_changes(self):
-        supervisor = self.start_supervisor()
-        self.assert_parks(supervisor, 2)
+    def test_it_empties_when_a_pinned_file_changes(self):
+        supervisor = self.new_supervisor()
+        pin = hashlib.sha256(supervisor.manifest_file.read_bytes()).hexdigest()
+        with supervisor.config_file.open("a") as config:
+            config.write(f'\n[pins]\nmanifest = "sha256:{pin}"\n')
+        self.assert_parks(supervisor.start(), 2)
         supervisor.manifest_file.write_text(supervisor.manifest_file.read_text() + "\n")
         self.assert_refused(supervisor.post(exec_argv(["true"])), 503, "host_not_ready")
         self.assert_parks(supervisor, 0)
