@@ -149,4 +149,5 @@ fn showLog(buffer: []u8) void {
 test {
     _ = cdp;
     _ = steps;
+    _ = @import("browser_keys.zig");
 }

@@ -30,7 +30,7 @@ pub const Reply = struct {
 const Message = struct {
     id: i32 = 0,
     method: []const u8 = "",
-    params: struct { frameId: []const u8 = "", disposition: []const u8 = "" } = .{},
+    params: struct { frameId: []const u8 = "", disposition: []const u8 = "", requestId: []const u8 = "" } = .{},
     result: Reply = .{},
     @"error": ?struct { message: []const u8 = "" } = null,
 };
@@ -55,6 +55,17 @@ pub const Connection = struct {
     /// Sends a command and waits for its reply. The operation's deadline bounds the wait.
     pub fn call(connection: *Connection, method: []const u8, params: anytype) Error!Reply {
         return connection.awaitReply(try connection.send(method, params));
+    }
+
+    /// Sends a command whose reply may never come, and waits for that until `deadline_ms`.
+    pub fn attempt(connection: *Connection, method: []const u8, params: anytype, deadline_ms: i64) Error!void {
+        const id = try connection.send(method, params);
+        while (true) {
+            const left_ms = deadline_ms - nowMs();
+            if (left_ms <= 0) return;
+            const message = try connection.receive(@intCast(left_ms)) orelse continue;
+            if (message.id == id) return;
+        }
     }
 
     /// Takes in the events that arrive within the time, and returns at the first.
@@ -97,6 +108,14 @@ pub const Connection = struct {
         // An open dialog stops the page, and every reply with it.
         if (equal(event.method, "Page.javascriptDialogOpening")) {
             _ = try connection.send("Page.handleJavaScriptDialog", .{ .accept = true });
+        }
+        if (equal(event.method, "Fetch.requestPaused")) {
+            _ = try connection.send("Fetch.continueRequest", .{ .requestId = event.params.requestId });
+        }
+        // As when a person cancels the prompt for a password, the server's own answer is then shown.
+        if (equal(event.method, "Fetch.authRequired")) {
+            const cancel = .{ .requestId = event.params.requestId, .authChallengeResponse = .{ .response = "CancelAuth" } };
+            _ = try connection.send("Fetch.continueWithAuth", cancel);
         }
         if (!equal(event.params.frameId, connection.main_frame)) return;
         if (equal(event.method, "Page.frameStartedLoading")) connection.navigation = .loading;
@@ -143,6 +162,12 @@ pub fn writeAll(fd: i32, bytes: []const u8) linux.E {
         written += count;
     }
     return .SUCCESS;
+}
+
+pub fn nowMs() i64 {
+    var time: linux.timespec = undefined;
+    _ = linux.clock_gettime(.MONOTONIC, &time);
+    return time.sec * std.time.ms_per_s + @divFloor(time.nsec, std.time.ns_per_ms);
 }
 
 fn equal(one: []const u8, other: []const u8) bool {

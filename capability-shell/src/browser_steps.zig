@@ -4,15 +4,30 @@ const std = @import("std");
 const linux = std.os.linux;
 const cdp = @import("browser_cdp.zig");
 const files = @import("files.zig");
+const Key = @import("browser_keys.zig").Key;
+const nowMs = cdp.nowMs;
 
 const page_script = @embedFile("browser_page.js");
 const width_px = 1280;
 const height_px = 800;
-const screenshot_max_px = 8192;
+/// The APIs of language models refuse a higher image.
+const screenshot_max_px = 8000;
 const poll_ms = 50;
 const element_wait_max_ms = 10_000;
 /// A request to navigate, such as to a `mailto:` link, may never start to load.
 const navigation_start_ms = 2000;
+/// A page can replace its timers with ones that never fire.
+const timer_wait_ms = 2000;
+/// Settles after the timers that are due. Where scripts are off, no listener runs, and no timer would.
+const after_timers =
+    \\new Promise((resolve) => {
+    \\  let wait = resolve;
+    \\  const target = new EventTarget();
+    \\  target.addEventListener("probe", () => (wait = () => setTimeout(resolve)));
+    \\  target.dispatchEvent(new Event("probe"));
+    \\  wait();
+    \\})
+;
 /// A longer line is inserted at once, without key events.
 const typed_max_bytes = 256;
 /// Asked from the page's context after a certificate error. Without the proxy the request ends in the sandbox.
@@ -63,6 +78,7 @@ pub const Page = struct {
         const attached = try connection.call("Target.attachToTarget", .{ .targetId = connection.main_frame, .flatten = true });
         connection.session = try keep(&names, attached.sessionId);
         _ = try connection.call("Page.enable", struct {}{});
+        _ = try connection.call("Fetch.enable", .{ .patterns = .{.{ .resourceType = "Document" }}, .handleAuthRequests = true });
         _ = try connection.call("Emulation.setFocusEmulationEnabled", .{ .enabled = true });
         const screen = .{ .width = width_px, .height = height_px, .deviceScaleFactor = 1, .mobile = false };
         _ = try connection.call("Emulation.setDeviceMetricsOverride", screen);
@@ -116,16 +132,23 @@ pub const Page = struct {
                 _ = try page.connection.call("Input.insertText", .{ .text = line });
             } else {
                 var characters = std.unicode.Utf8View.initUnchecked(line).iterator();
-                while (characters.nextCodepointSlice()) |character| try page.press(character, character, 0);
+                while (characters.nextCodepointSlice()) |character| try page.press(.of(character));
             }
-            if (lines.peek() != null) try page.press("Enter", "\r", '\r');
+            if (lines.peek() != null) try page.press(.enter);
         }
         try page.awaitEffects();
     }
 
-    fn press(page: *Page, key: []const u8, text: []const u8, key_code: u8) Error!void {
+    fn press(page: *Page, key: Key) Error!void {
         for ([_][]const u8{ "keyDown", "keyUp" }) |kind| {
-            const event = .{ .type = kind, .key = key, .text = text, .windowsVirtualKeyCode = key_code };
+            const event = .{
+                .type = kind,
+                .key = key.name,
+                .text = key.text,
+                .code = key.code,
+                .windowsVirtualKeyCode = key.number,
+                .modifiers = key.modifiers,
+            };
             _ = try page.connection.call("Input.dispatchKeyEvent", event);
         }
     }
@@ -175,7 +198,10 @@ pub const Page = struct {
 
     /// Lets the page run its handlers, and follows a navigation that they began.
     fn awaitEffects(page: *Page) Error!void {
-        _ = try page.evaluate("new Promise((resolve) => setTimeout(() => resolve({})))");
+        // This one is answered once the page is no longer busy, however long that takes.
+        _ = try page.evaluate("({})");
+        const params = .{ .expression = after_timers, .awaitPromise = true };
+        try page.connection.attempt("Runtime.evaluate", params, nowMs() + timer_wait_ms);
         try page.awaitLoad();
     }
 
@@ -218,12 +244,6 @@ pub fn within(budget_bytes: *usize, text: []const u8) []const u8 {
 
 fn keep(names: *std.heap.FixedBufferAllocator, name: []const u8) Error![]const u8 {
     return names.allocator().dupe(u8, name) catch error.TooLarge;
-}
-
-fn nowMs() i64 {
-    var time: linux.timespec = undefined;
-    _ = linux.clock_gettime(.MONOTONIC, &time);
-    return time.sec * std.time.ms_per_s + @divFloor(time.nsec, std.time.ns_per_ms);
 }
 
 test "text is cut between characters, at its size in JSON" {

@@ -25,8 +25,20 @@ PAGES = {
         <button id="ask" onclick="this.innerText = confirm('Sure?')">Ask</button>
         <p hidden id="hidden">x</p><div style="height: 3000px"></div>
         <a href="/hello.txt">Far below</a>""",
+    "keys.html": """<!doctype html><meta charset="utf-8"><input><p style="height: 9000px"><script>
+        onkeydown = (key) => document.querySelector("p").append(
+            `${key.keyCode}:${key.code}${key.shiftKey ? "+" : ""} `);</script>""",
     "long.html": '<!doctype html><meta charset="utf-8"><p>' + '"ü" ' * 20_000,
 }
+
+
+def answering(status, header, body):
+    def serve(stream):
+        stream.recv(1 << 16)
+        head = f"HTTP/1.1 {status}\r\n{header}\r\nContent-Type: text/html\r\nConnection: close"
+        stream.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+
+    return serve
 
 
 def step(action, **fields):
@@ -44,7 +56,7 @@ def browse(*steps, **fields):
 
 @needs(BROWSER)
 class BrowserScenario(NetworkScenario):
-    changes = {"profiles": {"browser": {"egress": EGRESS}}}
+    changes = {"profiles": {"browser": {"egress": [*EGRESS, f"{ORIGIN}:81", f"{ORIGIN}:82"]}}}
 
     @classmethod
     def setUpClass(cls):
@@ -113,6 +125,48 @@ class Steps(BrowserScenario):
         self.assertEqual((steps[2]["text"], steps[4]["text"].strip()), ("true", "hello"))
         self.assertIn("GET /echo?q=ab+c ", steps[7]["text"])
         self.assertEqual(steps[8]["status"], 404)
+
+    def test_a_page_without_scripts_and_one_that_asks_for_a_password(self):
+        page = f'<input type="checkbox"><input id="q"><a href="//{ORIGIN}:82/">On</a>'
+        self.host.serve(
+            ORIGIN_ADDRESS, 81, answering("200 OK", "Content-Security-Policy: sandbox", page)
+        )
+        self.host.serve(
+            ORIGIN_ADDRESS, 82, answering("401 No", 'WWW-Authenticate: Basic realm="r"', "Who?")
+        )
+        result = self.run_ok(
+            browse(
+                step("goto", url=f"http://{ORIGIN}:81/"),
+                step("click", selector="input"),
+                step("waitFor", selector=":checked"),
+                step("type", selector="#q", text="typed"),
+                step("text", selector="#q"),
+                step("click", selector="a"),
+                step("text"),
+                step("goto", url=f"http://{ORIGIN}:82/again"),
+                step("text"),
+                timeoutMs=60_000,
+            )
+        )
+        steps = result["payload"]["steps"]
+        self.assertEqual(
+            [each["text"] for each in steps if "text" in each], ["typed", "Who?", "Who?"]
+        )
+        self.assertEqual(steps[7]["status"], 401)
+
+    def test_keys_have_their_codes_and_a_screenshot_fits_a_model(self):
+        typing = browse(
+            goto("keys.html"),
+            step("type", selector="input", text="aZ 1!.\n"),
+            step("text", selector="p"),
+            step("text", selector="input"),
+            step("screenshot", path="high.png"),
+        )
+        steps = self.run_ok(typing)["payload"]["steps"]
+        keys = "65:KeyA 90:KeyZ+ 32:Space 49:Digit1 49:Digit1+ 190:Period 13:Enter"
+        self.assertEqual((steps[2]["text"].strip(), steps[3]["text"]), (keys, "aZ 1!."))
+        picture = self.supervisor.download(typing["runId"], "high.png")
+        self.assertEqual(struct.unpack_from("!16xII", picture), (1280, 8000))
 
     def test_a_failed_step_names_itself_and_keeps_the_earlier_results(self):
         failing = browse(

@@ -37,7 +37,7 @@ MIRROR = f"<mirror><id>own</id><mirrorOf>*</mirrorOf><url>{BOTH[0]}/maven</url><
 @host_only
 class Runtimes(NetworkScenario):
     def start_with(self, *parts):
-        """A daemon with a copy of these parts of conda's folder in /opt. No home is ever mounted."""
+        """A daemon with a copy of these parts of conda in /opt, since no home is ever mounted."""
         copy = self.folder()
         command("cp", "-a", "--parents", *parts, copy, cwd=CONDA)
         mounts = self.settings["manifest"]["runtimes"]["host"]["mounts"]
