@@ -26,6 +26,7 @@ rustPlatform.buildRustPackage {
     "clients/vectors"
     "policy"
     "src"
+    "vm-tests/cases/released-root/index.sql"
   ];
   cargoLock.lockFile = ../../Cargo.lock;
 

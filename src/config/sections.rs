@@ -147,15 +147,15 @@ impl Disk {
 pub struct StoreLimits {
     pub run_max_bytes: u64,
     pub run_max_files: u64,
-    /// How long a run's artifacts last after its last use.
-    pub expire_seconds: u64,
-    /// How long a run's state lasts after its last use.
-    pub state_expire_seconds: u64,
+    /// How long any run's artifacts last after its last use. Without it they stay.
+    pub expire_seconds: Option<u64>,
+    /// The same for its state.
+    pub state_expire_seconds: Option<u64>,
 }
 
 impl Default for StoreLimits {
     fn default() -> Self {
-        Self { run_max_bytes: GIB, run_max_files: 100_000, expire_seconds: 86_400, state_expire_seconds: 86_400 }
+        Self { run_max_bytes: GIB, run_max_files: 100_000, expire_seconds: None, state_expire_seconds: None }
     }
 }
 
@@ -164,8 +164,8 @@ impl StoreLimits {
         [
             ("store.runMaxBytes", self.run_max_bytes),
             ("store.runMaxFiles", self.run_max_files),
-            ("store.expireSeconds", self.expire_seconds),
-            ("store.stateExpireSeconds", self.state_expire_seconds),
+            ("store.expireSeconds", self.expire_seconds.unwrap_or(1)),
+            ("store.stateExpireSeconds", self.state_expire_seconds.unwrap_or(1)),
         ]
         .into_iter()
         .try_for_each(|(key, value)| require((1..=1 << 53).contains(&value), key, "must be from 1 to 2^53"))

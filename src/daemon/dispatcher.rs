@@ -16,7 +16,7 @@ use crate::evidence::Outcome;
 use crate::host::network::Unavailable;
 use crate::policy::admission::{self, Admitted, Verdict};
 use crate::sandbox::{self, Forward, Interruption, Job, Paused, Phase, Timings, Watchdog};
-use crate::store::StateLease;
+use crate::store::{Hold, StateLease};
 use crate::wire::{ApiError, Cleanup, Dispatch, ErrorCode, Network, Reason, Submitted};
 
 /// A dispatch that is known, with its output if this caller is the one who streams it.
@@ -30,6 +30,7 @@ pub struct Accepted {
 /// What an admitted dispatch holds while it waits.
 struct Ticket {
     admitted: Admitted,
+    run: Hold,
     state: Option<StateLease>,
     place: OwnedSemaphorePermit,
 }
@@ -99,9 +100,10 @@ impl Daemon {
             Err(denial) => return Ok(Err(denial)),
         };
         let place = self.capacity.join_queue()?;
+        let run = self.services.store.hold_run(&dispatch.run_key())?;
         let wants_state = dispatch.operation.exec().is_some_and(|args| args.state == Some(true));
         let state = wants_state.then(|| self.services.store.lock_state(&dispatch.run_key())).transpose()?;
-        Ok(Ok(Ticket { admitted, state, place }))
+        Ok(Ok(Ticket { admitted, run, state, place }))
     }
 
     async fn queue(
@@ -125,7 +127,7 @@ impl Daemon {
             return self.publish(&live, &submitted, verdict.into(), Timings::after_queue(arrived.elapsed()));
         };
         live.is_running.store(true, Ordering::Relaxed);
-        let Ticket { admitted, state, place } = ticket;
+        let Ticket { admitted, run, state, place } = ticket;
         let job = Job {
             submitted,
             admitted,
@@ -136,26 +138,26 @@ impl Daemon {
         };
         let control = Arc::clone(&live.control);
         let mut running =
-            tokio::task::spawn_blocking(move || self.run(&live, job, forward, (berth, turn, place, memory)));
+            tokio::task::spawn_blocking(move || self.run(&live, job, run, forward, (berth, turn, place, memory)));
         while tokio::time::timeout(Watchdog::PERIOD, &mut running).await.is_err() {
             control.enforce();
         }
     }
 
-    fn run(&self, live: &Live, mut job: Job, forward: Option<Box<dyn Forward>>, holdings: Holdings) {
+    fn run(&self, live: &Live, mut job: Job, hold: Hold, forward: Option<Box<dyn Forward>>, holdings: Holdings) {
         let dispatch = &job.submitted.dispatch;
         let _span =
             tracing::error_span!("operation", org = %dispatch.org_id, run = %dispatch.run_id, id = %dispatch.id)
                 .entered();
         let (run, mut timings) = (dispatch.run_key(), Timings::after_queue(job.queued));
-        self.services.store.touch(&run);
+        self.services.store.begin(&hold, &run, dispatch.run_expire_seconds);
         let (parked, in_use) = self.pool.take(job.can_start_warm(&self.services).then_some(&job.admitted.kind));
         let parked = parked.filter(Paused::is_current);
         self.metrics.count_start(parked.is_some());
         let operate = AssertUnwindSafe(|| sandbox::operate(&self.services, &job, parked, forward, &mut timings));
         let (outcome, remains) = catch_unwind(operate).unwrap_or_else(|_| (after_panic(), None));
         self.services.store.touch(&run);
-        drop((holdings, job.state.take()));
+        drop((holdings, job.state.take(), hold));
         self.publish(live, &job.submitted, outcome, timings);
         drop((remains, in_use));
         self.has_worked.notify_one();
@@ -163,6 +165,11 @@ impl Daemon {
 
     fn publish(&self, live: &Live, submitted: &Submitted, outcome: Outcome, mut timings: Timings) {
         live.control.seal();
+        if outcome.launched.is_none() {
+            // Any other operation has removed them before it stored its outputs.
+            let (store, key) = (Arc::clone(&self.services.store), submitted.dispatch.key());
+            tokio::task::spawn_blocking(move || store.remove_staged(&key));
+        }
         let result = self.witness.sign(submitted, outcome);
         let json = self.capacity.count_result(to_json(&result));
         timings.finished(Phase::Sign);

@@ -169,11 +169,12 @@ async fn accept_all(daemon: &Arc<Daemon>, socket: &Socket, connections: &Gracefu
 
 async fn expire_runs(store: &Arc<Store>) {
     loop {
-        let store = Arc::clone(store);
+        let swept = Arc::clone(store);
         let next =
-            spawn_blocking(move || store.expire().inspect_err(|error| tracing::error!(%error, "cannot expire runs")))
+            spawn_blocking(move || swept.expire().inspect_err(|error| tracing::error!(%error, "cannot expire runs")))
                 .await;
-        sleep(next.ok().and_then(Result::ok).unwrap_or(EXPIRY_RETRY_PAUSE)).await;
+        let pause = next.ok().and_then(Result::ok).unwrap_or(EXPIRY_RETRY_PAUSE);
+        let _ = timeout(pause, store.expires_sooner.notified()).await;
     }
 }
 

@@ -97,14 +97,15 @@ pub struct Go {
     pub handler: Handler,
     pub cwd: String,
     /// For the artifact handlers, the file alone.
-    pub argv: Vec<String>,
+    pub argv: Vec<Vec<u8>>,
     pub environment: Environment,
     pub offset_bytes: u64,
     pub length_bytes: u64,
 }
 
 impl Go {
-    pub fn new(handler: Handler, argv: Vec<String>) -> Self {
+    pub fn new(handler: Handler, argv: Vec<impl Into<Vec<u8>>>) -> Self {
+        let argv = argv.into_iter().map(Into::into).collect();
         Self {
             handler,
             cwd: "/".to_owned(),
@@ -118,14 +119,15 @@ impl Go {
     fn encode(&self) -> anyhow::Result<Vec<u8>> {
         let home = self.environment.get("HOME").unwrap_or(&self.cwd);
         let variables: Vec<String> = self.environment.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let strings = || [home, &self.cwd].into_iter().chain(&self.argv).chain(&variables);
+        let (folders, argv) = ([home.as_bytes(), self.cwd.as_bytes()], self.argv.iter().map(Vec::as_slice));
+        let strings = || folders.into_iter().chain(argv.clone()).chain(variables.iter().map(String::as_bytes));
         let string_bytes: usize = strings().map(|string| string.len() + 1).sum();
         ensure!(string_bytes <= STRINGS_MAX_BYTES, "the arguments and the environment exceed 2 MiB");
         let words = [GO, self.handler as u32, self.argv.len() as u32, variables.len() as u32].map(u32::to_ne_bytes);
         let sizes = [string_bytes as u64, self.offset_bytes, self.length_bytes].map(u64::to_ne_bytes);
         let mut message = [words.as_flattened(), sizes.as_flattened()].concat();
         for string in strings() {
-            message.extend_from_slice(string.as_bytes());
+            message.extend_from_slice(string);
             message.push(0);
         }
         Ok(message)

@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use serde_json::{Map, Value, json};
 
 use super::browser;
+use super::collect::Stored;
 use super::gate::Go;
 use super::output::{Forward, Output};
 use super::stream_files::StreamFiles;
@@ -15,7 +16,9 @@ use crate::plan::environment::Environment;
 use crate::policy::Root;
 use crate::policy::admission::Admitted;
 use crate::store::Store;
-use crate::wire::{ArtifactPath, Dispatch, Encoding, ExecArgs, Input, OnOutputCap, Operation, READ_MAX_BYTES, Skipped};
+use crate::wire::{
+    ArtifactPath, Dispatch, Encoding, ExecArgs, Input, OnOutputCap, Operation, READ_MAX_BYTES, unescape_name,
+};
 
 /// One dispatch, in the terms of a sandbox.
 pub struct Work<'a> {
@@ -39,7 +42,7 @@ impl<'a> Work<'a> {
         forward: Option<Box<dyn Forward>>,
     ) -> anyhow::Result<Self> {
         let on_file = |root: Root, path: &ArtifactPath| Self {
-            go: Go::new(admitted.kind.handler, vec![format!("{}/{path}", root.path())]),
+            go: Go::new(admitted.kind.handler, vec![unescape_name(&format!("{}/{path}", root.path()))]),
             inputs: Vec::new(),
             stdin: Cow::default(),
             output: Output::new(READ_MAX_BYTES, OnOutputCap::Kill, None),
@@ -91,15 +94,16 @@ impl<'a> Work<'a> {
 
 /// What an operation's payload is made from, besides its outcome.
 pub struct Findings {
-    pub skipped: Vec<Skipped>,
+    pub stored: Stored,
     /// The whole size of the file that `artifact_read` was shown.
     pub input_bytes: Option<u64>,
 }
 
 /// Sets the payload of an operation that was given GO.
 pub fn conclude(operation: &Operation, outcome: &mut Outcome, findings: &Findings) {
+    let Stored { nodes, skipped } = &findings.stored;
     let payload = match operation {
-        Operation::ExecArgv(_) => json!({"skipped": findings.skipped}),
+        Operation::ExecArgv(_) => json!({"skipped": []}),
         Operation::ArtifactRead(_) => {
             let [read, _] = std::mem::take(&mut outcome.output);
             json!({"content": read.inline, "encoding": read.encoding, "size": findings.input_bytes})
@@ -107,9 +111,17 @@ pub fn conclude(operation: &Operation, outcome: &mut Outcome, findings: &Finding
         Operation::ArtifactWrite(args) => {
             json!({"path": args.path, "bytes": outcome.artifacts.first().map(|file| file.bytes)})
         }
-        Operation::BrowserAction(args) => return browser::conclude(&args.steps, outcome),
+        Operation::BrowserAction(args) => {
+            browser::conclude(&args.steps, outcome);
+            json!(outcome.payload)
+        }
         _ => Value::Null,
     };
-    let is_shown = outcome.verdict.is_none() || operation.exec().is_some();
+    let is_shown =
+        outcome.verdict.is_none() || matches!(operation, Operation::ExecArgv(_) | Operation::BrowserAction(_));
     outcome.payload = serde_json::from_value::<Map<String, Value>>(payload).ok().filter(|_| is_shown);
+    if let Some(payload) = &mut outcome.payload {
+        payload.extend((!skipped.is_empty()).then(|| ("skipped".to_owned(), json!(skipped))));
+        payload.extend((!nodes.is_empty()).then(|| ("nodes".to_owned(), json!(nodes))));
+    }
 }

@@ -113,10 +113,10 @@ pub fn operate(
     timings.finished(Phase::Collect);
     record_teardown(resources.tear_down(), &mut outcome);
     timings.finished(Phase::Cleanup);
-    let skipped = collected.commit(&services.store, job, &mut outcome);
+    let stored = collected.commit(&services.store, job, &mut outcome);
     timings.finished(Phase::Commit);
 
-    handlers::conclude(&job.submitted.dispatch.operation, &mut outcome, &Findings { skipped, input_bytes });
+    handlers::conclude(&job.submitted.dispatch.operation, &mut outcome, &Findings { stored, input_bytes });
     if is_streamed {
         outcome.output.iter_mut().for_each(|stream| stream.inline = None);
         outcome.extensions.insert("streamed".to_owned(), true.into());

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::ensure;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
-use serde_json::json;
 
 use super::confine::{Allowlist, Rules};
 use super::handlers::Work;
@@ -28,7 +27,7 @@ use crate::plan::environment;
 use crate::policy::Root;
 use crate::policy::admission::Verdict;
 use crate::policy::limits::{ProfileLimits, Quota};
-use crate::wire::{Digest, Landlock, Limits, Network, Operation, Reason};
+use crate::wire::{Digest, Landlock, Limits, Network, Operation, Reason, unescape_name};
 
 /// An error may be a `Verdict` or a `StoreError`. After one, no payload has run.
 pub fn go<'a>(
@@ -50,17 +49,17 @@ pub fn go<'a>(
     let mut work = Work::new(dispatch, admitted, &services.store, outputs, environment, forward)?;
 
     let args = dispatch.operation.exec();
-    let open_stdin = |input| stdin::open_stored(&services.store, &dispatch.run_key(), input, inputs, &waiting.view);
+    let open_stdin = |input| stdin::open_stored(&services.store, &dispatch.key(), input, inputs, &waiting.view);
     let (stdin_file, stdin_artifact) =
         args.and_then(|args| args.stdin_from.as_ref()).map(open_stdin).transpose()?.unzip();
     let mut shown = if work.inputs.is_empty() {
         Vec::new()
     } else {
-        services.store.link_inputs(&dispatch.run_key(), &work.inputs, inputs)?
+        services.store.link_inputs(&dispatch.key(), &work.inputs, inputs, resources.uid)?
     };
     let input_bytes = match &dispatch.operation {
         Operation::ArtifactRead(args) => {
-            Some(fstatat(inputs, args.path.as_str(), AtFlags::AT_SYMLINK_NOFOLLOW)?.st_size as u64)
+            Some(fstatat(inputs, &*unescape_name(args.path.as_str()), AtFlags::AT_SYMLINK_NOFOLLOW)?.st_size as u64)
         }
         _ => None,
     };
@@ -103,7 +102,6 @@ pub fn go<'a>(
     waiting.gate.go(&work.go, [stdin_file.unwrap_or(first), second, third], ruleset)?;
 
     // The payload is starting, and these need not delay it.
-    let shown: Vec<_> = shown.iter().map(|(path, hash)| json!({"path": path, "hash": hash})).collect();
     let launched = Launched {
         profile_hash: blueprint.plan.profile_hash(dispatch.network, &admitted.limits, state.is_some()),
         seccomp_hash: blueprint.filter.hash.clone(),

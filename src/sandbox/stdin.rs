@@ -10,8 +10,8 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use super::observe::View;
 use crate::policy::Root;
-use crate::store::Store;
-use crate::wire::{ArtifactPath, Digest, Input, RunKey};
+use crate::store::{Shown, Store};
+use crate::wire::{Input, OpKey, RunKey};
 
 const LINK_NAME: &str = ".stdin";
 
@@ -48,17 +48,18 @@ impl<'a> Feed<'a> {
 /// input does: it cannot be written, changed or run, and names no path of the host.
 pub fn open_stored(
     store: &Store,
-    run: &RunKey,
+    operation: &OpKey,
     input: &Input,
     input_root: BorrowedFd<'_>,
     view: &View,
-) -> anyhow::Result<(OwnedFd, (ArtifactPath, Digest))> {
+) -> anyhow::Result<(OwnedFd, Shown)> {
+    let run = &operation.run;
     // As an input, a folder would do too.
     store.open_artifact(&RunKey::new(run.org.clone(), input.run().unwrap_or(&run.run).clone()), input.path())?;
     let link = Input::placed(input.path().clone(), input.run().cloned(), Some(LINK_NAME.parse()?));
-    let linked = store.link_inputs(run, &[link], input_root)?.pop();
+    let linked = store.link_inputs(operation, &[link], input_root, None)?.pop();
     let file = view.find(&format!("{}/{LINK_NAME}", Root::Input.path()), OFlag::O_NOFOLLOW)?;
     unlinkat(input_root, LINK_NAME, UnlinkatFlags::NoRemoveDir)?;
-    let (_, hash) = linked.ok_or_else(|| anyhow::anyhow!("the artifact was not linked"))?;
-    Ok((file, (input.shown_as().clone(), hash)))
+    let linked = linked.ok_or_else(|| anyhow::anyhow!("the artifact was not linked"))?;
+    Ok((file, Shown { path: input.shown_as().clone(), ..linked }))
 }

@@ -3,6 +3,7 @@
 //! A blob is written under `staging/` and linked into `blobs/` before the index names it. Its name in `staging/` goes
 //! last, so that folder lists all that a crash can have left.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,13 +13,14 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
-use nix::sys::stat::{Mode, fchmod, fstat, major, minor};
+use nix::sys::stat::{Mode, fchmod, fstat, futimens, major, minor};
 use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 use nix::unistd::{UnlinkatFlags, fsync, linkat, syncfs, unlinkat};
 
+use super::item::{permissions, time};
 use super::private_folder;
 use crate::sys::kernel::write_back;
-use crate::wire::{Digest, Hasher};
+use crate::wire::{Digest, Hasher, Nanoseconds};
 
 pub type BlobId = i64;
 
@@ -47,8 +49,12 @@ impl Blobs {
         Ok((blobs, left))
     }
 
+    pub fn next_id(&self) -> BlobId {
+        self.next.fetch_add(1, Ordering::Relaxed)
+    }
+
     pub fn stage(self: &Arc<Self>) -> io::Result<Staged> {
-        let id = self.next.fetch_add(1, Ordering::Relaxed);
+        let id = self.next_id();
         let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let file = openat(&self.staging, &*id.to_string(), flags, Mode::S_IRUSR)?.into();
         let blob = Pending { blobs: self.clone(), id, indexed: false };
@@ -59,7 +65,7 @@ impl Blobs {
         openat(&self.kept, &*id.to_string(), OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).map(File::from)
     }
 
-    pub fn link(&self, id: BlobId, folder: BorrowedFd, name: &str) -> nix::Result<()> {
+    pub fn link(&self, id: BlobId, folder: BorrowedFd, name: &OsStr) -> nix::Result<()> {
         linkat(&self.kept, &*id.to_string(), folder, name, AtFlags::empty())
     }
 
@@ -158,11 +164,12 @@ impl Staged {
     }
 
     /// Ends the writing. The file that comes back is at its start.
-    pub(super) fn seal(mut self, executable: bool) -> io::Result<(Pending, Digest, File)> {
+    pub(super) fn seal(mut self, mode: u32, modified: Option<Nanoseconds>) -> io::Result<(Pending, Digest, File)> {
         if let Some(kind) = self.failure {
             return Err(kind.into());
         }
-        fchmod(&self.file, Mode::from_bits_truncate(if executable { 0o555 } else { 0o444 }))?;
+        fchmod(&self.file, permissions(mode))?;
+        futimens(&self.file, &time(modified), &time(modified))?;
         self.file.rewind()?;
         Ok((self.blob, self.hasher.finish(), self.file))
     }

@@ -3,38 +3,17 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
 use parking_lot::{Mutex, MutexGuard};
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
-use super::StoreError;
 use super::blobs::BlobId;
+use super::{Item, PAGE_ROWS, StoreError, format, now_ms};
 use crate::controls::{Layer, without};
-use crate::wire::{Artifact, RunKey};
+use crate::wire::{Artifact, Attributes, Nanoseconds, Node, NodeKind, OpId, RunKey};
 
-const FORMAT_VERSION: i64 = 1;
 /// Disk space that is held back, so that a full disk still has room to record a deletion.
 const RESERVE_BYTES: i64 = 1 << 20;
-
-/// A run without a name is deleted, and so is a state last used at 0: only their files remain to be removed.
-const SCHEMA: &str = "
-    CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE, used_ms INTEGER NOT NULL,
-                       files INTEGER NOT NULL DEFAULT 0, bytes INTEGER NOT NULL DEFAULT 0) STRICT;
-    CREATE INDEX runs_by_use ON runs (used_ms);
-    CREATE TABLE artifacts (run INTEGER NOT NULL, path TEXT NOT NULL, blob INTEGER NOT NULL UNIQUE,
-                            bytes INTEGER NOT NULL, hash TEXT NOT NULL, executable INTEGER NOT NULL,
-                            PRIMARY KEY (run, path)) STRICT, WITHOUT ROWID;
-    CREATE TABLE garbage (blob INTEGER PRIMARY KEY) STRICT;
-    CREATE TABLE states (name TEXT PRIMARY KEY, used_ms INTEGER NOT NULL,
-                         max_bytes INTEGER NOT NULL, max_files INTEGER NOT NULL) STRICT, WITHOUT ROWID;
-    CREATE INDEX states_by_use ON states (used_ms);
-    CREATE TABLE totals (runs INTEGER NOT NULL, files INTEGER NOT NULL, bytes INTEGER NOT NULL) STRICT;
-    INSERT INTO totals VALUES (0, 0, 0);
-    CREATE TRIGGER keep_totals AFTER UPDATE OF files, bytes ON runs BEGIN
-        UPDATE totals SET runs = runs + (new.files > 0) - (old.files > 0),
-                          files = files + new.files - old.files, bytes = bytes + new.bytes - old.bytes;
-    END;";
 
 /// What a transaction is worth.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,17 +42,14 @@ impl Index {
                 "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608;
                  PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY;",
             )?;
-            connection.set_prepared_statement_cache_capacity(32);
+            connection.set_prepared_statement_cache_capacity(64);
             Ok(connection)
         };
         let reserve = dir.join("reserve");
         // SQLite needs a little room to open.
         fs::remove_file(&reserve).ok();
         let writer = connect()?;
-        match writer.pragma_query_value(None, "user_version", |row| row.get::<_, i64>(0))? {
-            0 => writer.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"))?,
-            found => ensure!(found == FORMAT_VERSION, "its format is {found}, and this release reads {FORMAT_VERSION}"),
-        }
+        format::prepare(&writer)?;
         Ok(Self { writer: Mutex::new(writer), reader: connect()?.into(), bulk_reader: connect()?.into(), reserve })
     }
 
@@ -162,47 +138,114 @@ pub struct Holding {
     pub bytes: u64,
 }
 
-pub fn holding(index: &Connection, run: &RunKey) -> rusqlite::Result<Option<Holding>> {
-    index.one("SELECT id, files, bytes FROM runs WHERE name = ?", [run_name(run)], |row| {
+pub fn holding(index: &Connection, name: &str) -> rusqlite::Result<Option<Holding>> {
+    index.one("SELECT id, files, bytes FROM runs WHERE name = ?", [name], |row| {
         Ok(Holding { id: row.get(0)?, files: count(row, 1)?, bytes: count(row, 2)? })
     })
 }
 
+/// Notes a use of a run, which gets a row if it has none.
+pub fn enter_run(index: &Connection, name: &str) -> rusqlite::Result<Holding> {
+    let sql = "INSERT INTO runs (name, used_ms) VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET used_ms = ?2";
+    index.run(sql, (name, now_ms()))?;
+    holding(index, name)?.ok_or(rusqlite::Error::QueryReturnedNoRows)
+}
+
 pub fn set_holding(index: &Connection, held: Holding) -> rusqlite::Result<usize> {
-    let params = (held.id, held.files.cast_signed(), held.bytes.cast_signed(), super::now_ms());
-    index.run("UPDATE runs SET files = ?2, bytes = ?3, used_ms = ?4 WHERE id = ?1", params)
+    let params = (held.id, held.files.cast_signed(), held.bytes.cast_signed());
+    index.run("UPDATE runs SET files = ?2, bytes = ?3 WHERE id = ?1", params)
+}
+
+/// The paths from one string up to another.
+pub struct Span {
+    pub from: String,
+    pub before: String,
+}
+
+impl Span {
+    /// It ends at a name that is too long for any path.
+    pub fn all() -> Self {
+        Self { from: String::new(), before: char::MAX.to_string().repeat(64) }
+    }
+
+    /// One path alone. No path holds a control character.
+    pub fn at(path: &str) -> Self {
+        Self { from: path.to_owned(), before: format!("{path}\u{1}") }
+    }
+
+    /// All that is in a folder: `0` follows `/`.
+    pub fn under(folder: &str) -> Self {
+        Self { from: format!("{folder}/"), before: format!("{folder}0") }
+    }
+
+    pub fn skip_past(&mut self, path: &str) {
+        self.from = Self::at(path).before;
+    }
 }
 
 pub struct Stored {
-    pub blob: BlobId,
-    pub artifact: Artifact,
+    /// Only a file has one.
+    pub blob: Option<BlobId>,
+    pub item: Item,
 }
+
+const STORED: &str = "SELECT blob, path, bytes, hash, executable, target, mode, modified_ns FROM artifacts";
 
 pub fn find(index: &Connection, run: i64, path: &str) -> rusqlite::Result<Option<Stored>> {
-    let sql = "SELECT blob, path, bytes, hash, executable FROM artifacts WHERE run = ? AND path = ?";
-    index.one(sql, (run, path), stored)
+    index.one(&format!("{STORED} WHERE run = ? AND path = ?"), (run, path), stored)
 }
 
-/// The first `most` artifacts whose paths lie strictly between two strings, in order.
-pub fn between(index: &Connection, run: i64, bounds: [&str; 2], most: i64) -> rusqlite::Result<Vec<Stored>> {
-    let sql = "SELECT blob, path, bytes, hash, executable FROM artifacts
-               WHERE run = ? AND path > ? AND path < ? ORDER BY path LIMIT ?";
-    index.all(sql, (run, bounds[0], bounds[1], most), stored)
+/// The first entries of a span, in order. Of those that are staged, only the ones for `operation`.
+pub fn page(index: &Connection, run: i64, span: &Span, operation: Option<&OpId>) -> rusqlite::Result<Vec<Stored>> {
+    let sql = format!(
+        "{STORED} WHERE run = ? AND path >= ? AND path < ? AND (staged_for ISNULL OR staged_for = ?)
+         ORDER BY path LIMIT ?"
+    );
+    index.all(&sql, (run, &span.from, &span.before, operation.map(OpId::as_str), PAGE_ROWS), stored)
 }
 
-/// The strings between which all that is in a folder lies: `0` follows `/`.
-pub fn folder_bounds(folder: &str) -> [String; 2] {
-    [format!("{folder}/"), format!("{folder}0")]
+/// What lies in a span.
+#[derive(Default)]
+pub struct Tally {
+    pub entries: u64,
+    pub files: u64,
+    pub staged: u64,
+    pub bytes: u64,
 }
 
-pub fn stored(row: &Row) -> rusqlite::Result<Stored> {
+pub fn tally(index: &Connection, run: i64, span: &Span) -> rusqlite::Result<Tally> {
+    let sql = "SELECT count(*), count(blob), count(staged_for), ifnull(sum(bytes), 0) FROM artifacts
+               WHERE run = ? AND path >= ? AND path < ?";
+    let found = index.one(sql, (run, &span.from, &span.before), |row| {
+        Ok(Tally { entries: count(row, 0)?, files: count(row, 1)?, staged: count(row, 2)?, bytes: count(row, 3)? })
+    });
+    found.map(Option::unwrap_or_default)
+}
+
+/// Takes a span out of a run, and returns the blobs that are garbage now.
+pub fn discard(index: &Connection, held: &mut Holding, span: &Span) -> rusqlite::Result<Vec<BlobId>> {
+    let sql = "DELETE FROM artifacts WHERE run = ? AND path >= ? AND path < ? RETURNING blob, bytes";
+    let gone = index.all(sql, (held.id, &span.from, &span.before), |row| Ok((row.get(0)?, count(row, 1)?)))?;
+    held.files -= gone.len() as u64;
+    held.bytes -= gone.iter().map(|(_, bytes)| bytes).sum::<u64>();
+    let blobs: Vec<BlobId> = gone.into_iter().filter_map(|(blob, _)| blob).collect();
+    blobs.iter().try_for_each(|blob| index.run("INSERT INTO garbage VALUES (?)", [blob]).map(drop))?;
+    Ok(blobs)
+}
+
+fn stored(row: &Row) -> rusqlite::Result<Stored> {
     let damaged = |column| move |rule| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, Box::new(rule));
-    let artifact = Artifact {
-        path: row.get::<_, String>(1)?.try_into().map_err(damaged(1))?,
-        bytes: count(row, 2)?,
-        hash: row.get::<_, String>(3)?.try_into().map_err(damaged(3))?,
-        executable: row.get(4)?,
-        attributes: Default::default(),
+    let path = row.get::<_, String>(1)?.try_into().map_err(damaged(1))?;
+    let attributes = Attributes { mode: row.get(6)?, modified_ns: row.get::<_, Option<i64>>(7)?.map(Nanoseconds) };
+    let item = match (row.get::<_, Option<String>>(3)?, row.get::<_, Option<String>>(5)?) {
+        (Some(hash), _) => {
+            let hash = hash.try_into().map_err(damaged(3))?;
+            Item::File(Artifact { path, bytes: count(row, 2)?, hash, executable: row.get(4)?, attributes })
+        }
+        (None, target) => {
+            let kind = if target.is_some() { NodeKind::Symlink } else { NodeKind::Folder };
+            Item::Node(Node { path, kind, target, attributes })
+        }
     };
-    Ok(Stored { blob: row.get(0)?, artifact })
+    Ok(Stored { blob: row.get(0)?, item })
 }

@@ -7,14 +7,20 @@ mod blobs;
 mod collect;
 mod error;
 mod expiry;
+mod format;
 mod index;
 mod inputs;
+mod item;
 mod readers;
+mod removal;
+mod skipped;
 mod state;
 mod state_files;
+mod state_list;
 mod state_usage;
 #[cfg(test)]
 mod tests;
+mod users;
 
 use std::fs::{self, File};
 use std::io;
@@ -25,16 +31,23 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Context;
+use tokio::sync::Notify;
 
-pub use batch::Batch;
+use batch::Replaces;
+pub use batch::{Batch, Committed};
 use blobs::Blobs;
 pub use blobs::Staged;
 pub use collect::Collect;
 pub use error::StoreError;
-use index::{Holding, Index, Queries, Write, count, integer};
+use index::{Holding, Index, Queries, Span, count, integer};
+pub use inputs::Shown;
+pub use item::{Content, Item, Upload};
 use readers::Readers;
+pub use skipped::SkippedList;
 use state::States;
 pub use state::{StateHost, StateLease};
+pub use users::Hold;
+use users::Users;
 
 use crate::config::StoreLimits;
 use crate::wire::{Artifact, ArtifactPath, RunKey, RunUsage};
@@ -52,6 +65,24 @@ pub struct Store {
     states: Arc<States>,
     limits: StoreLimits,
     readers: Readers,
+    users: Arc<Users>,
+    /// Says that something may expire before the time that `expire` gave.
+    pub expires_sooner: Notify,
+}
+
+/// How far a listing of a run's artifacts has come.
+pub struct Cursor {
+    run: RunKey,
+    /// The last is next.
+    spans: Vec<Span>,
+}
+
+impl Cursor {
+    /// Starts at the entry `path` and goes through all under it, or through the whole run.
+    pub fn new(run: &RunKey, path: Option<&ArtifactPath>) -> Self {
+        let narrowed = path.map(|path| vec![Span::under(path.as_str()), Span::at(path.as_str())]);
+        Self { run: run.clone(), spans: narrowed.unwrap_or_else(|| vec![Span::all()]) }
+    }
 }
 
 /// The artifacts of all runs.
@@ -77,8 +108,10 @@ impl Store {
                     index.read().one("SELECT 1 FROM artifacts WHERE blob = ?", [blob.id], integer)?.is_some();
             }
             nix::unistd::fsync(top)?;
-            let states = Arc::new(States::open(state_dir, index.clone())?);
-            Ok(Self { index, blobs, states, limits, readers: Readers::default() })
+            let users = Arc::<Users>::default();
+            let states = Arc::new(States::open(state_dir, index.clone(), users.clone())?);
+            let (readers, expires_sooner) = (Readers::default(), Notify::new());
+            Ok(Self { index, blobs, states, limits, readers, users, expires_sooner })
         };
         let store = open().with_context(|| format!("cannot open the store in {}", dir.display()))?;
         store.purge();
@@ -86,15 +119,17 @@ impl Store {
     }
 
     pub fn usage(&self) -> StoreUsage {
-        let totals = self.index.read().one("SELECT runs, files, bytes FROM totals", [], |row| {
-            Ok(StoreUsage { runs: count(row, 0)?, files: count(row, 1)?, bytes: count(row, 2)? })
-        });
+        let sql = "SELECT ifnull(sum(runs), 0), ifnull(sum(files), 0), ifnull(sum(bytes), 0) FROM totals";
+        let totals = self
+            .index
+            .read()
+            .one(sql, [], |row| Ok(StoreUsage { runs: count(row, 0)?, files: count(row, 1)?, bytes: count(row, 2)? }));
         totals.inspect_err(|error| tracing::error!(%error, "cannot read the index")).ok().flatten().unwrap_or_default()
     }
 
     /// What one run holds, its state included. Asking is no use of the run, and never waits for its state.
     pub fn run_usage(&self, run: &RunKey) -> Result<RunUsage, StoreError> {
-        let held = index::holding(&self.index.read(), run)?.unwrap_or_default();
+        let held = index::holding(&self.index.read(), &index::run_name(run))?.unwrap_or_default();
         let state = self.states.usage(run)?;
         Ok(RunUsage { bytes: held.bytes + state.bytes, files: held.files + state.files })
     }
@@ -103,36 +138,47 @@ impl Store {
         Ok(self.blobs.stage()?)
     }
 
-    pub fn batch(&self, run: &RunKey) -> Batch<'_> {
-        Batch::new(self, run.clone())
+    fn stage_copy(&self, source: &File, len: u64) -> Result<Content, StoreError> {
+        let mut staged = self.stage()?;
+        staged.copy_from(source, len)?;
+        Ok(Content::File(staged))
     }
 
     /// Opens an artifact, which counts as a use of its run. The file stays whole if the artifact is replaced.
     pub fn open_artifact(&self, run: &RunKey, path: &ArtifactPath) -> Result<(File, Artifact), StoreError> {
         self.touch(run);
         let _reading = self.readers.enter();
-        let stored = self.find(run, path)?.1.ok_or_else(|| no_artifact(run, path))?;
-        Ok((self.blobs.read(stored.blob)?, stored.artifact))
+        match self.find(run, path)?.1.ok_or_else(|| no_artifact(run, path))? {
+            index::Stored { blob: Some(blob), item: Item::File(artifact) } => Ok((self.blobs.read(blob)?, artifact)),
+            _ => Err(StoreError::NotFound(format!("`{path}` in run `{}` is not a regular file", run.run))),
+        }
     }
 
     fn find(&self, run: &RunKey, path: &ArtifactPath) -> Result<(Holding, Option<index::Stored>), StoreError> {
         let index = self.index.read();
-        let held = index::holding(&index, run)?.unwrap_or_default();
+        let held = index::holding(&index, &index::run_name(run))?.unwrap_or_default();
         Ok((held, index::find(&index, held.id, path.as_str())?))
     }
 
-    /// The next artifacts after a path, in order; none at the end.
-    pub fn list(&self, run: &RunKey, after: &str) -> Result<Vec<Artifact>, StoreError> {
-        let sql = "SELECT blob, path, artifacts.bytes, hash, executable FROM artifacts JOIN runs ON run = id
-                   WHERE name = ? AND path > ? ORDER BY path LIMIT ?";
-        let page = self.index.read().all(sql, (index::run_name(run), after, PAGE_ROWS), index::stored)?;
-        Ok(page.into_iter().map(|stored| stored.artifact).collect())
+    /// The next entries, in order; none at the end. What is staged is not listed.
+    pub fn list(&self, cursor: &mut Cursor) -> Result<Vec<Item>, StoreError> {
+        let index = self.index.read();
+        let held = index::holding(&index, &index::run_name(&cursor.run))?.unwrap_or_default();
+        while let Some(span) = cursor.spans.last_mut() {
+            let page = index::page(&index, held.id, span, None)?;
+            if let Some(last) = page.last() {
+                span.skip_past(last.item.path().as_str());
+                return Ok(page.into_iter().map(|stored| stored.item).collect());
+            }
+            cursor.spans.pop();
+        }
+        Ok(Vec::new())
     }
 
     /// The size of the largest file that the run could take at `path` now.
     pub fn room(&self, run: &RunKey, path: &ArtifactPath) -> Result<u64, StoreError> {
         let (held, old) = self.find(run, path)?;
-        let bytes = held.bytes.saturating_sub(old.as_ref().map_or(0, |old| old.artifact.bytes));
+        let bytes = held.bytes.saturating_sub(old.as_ref().map_or(0, |old| old.item.bytes()));
         self.check_limits(held.files + u64::from(old.is_none()), bytes)?;
         Ok(self.limits.run_max_bytes - bytes)
     }
@@ -154,40 +200,19 @@ impl Store {
             "a run holds at most {most} {unit} (store.{key}); delete artifacts, or narrow `outputs`"
         )))
     }
+}
 
-    pub fn remove_artifact(&self, run: &RunKey, path: &ArtifactPath) -> Result<(), StoreError> {
-        let blob = self.index.write(Write::Removal, |index| {
-            let mut held = index::holding(index, run)?.unwrap_or_default();
-            let blob = batch::discard(index, &mut held, path)?.ok_or_else(|| no_artifact(run, path))?;
-            index::set_holding(index, held)?;
-            Ok(blob)
-        })?;
-        self.purge_garbage(&[blob]);
-        Ok(())
-    }
-
-    /// Removes all that a run holds. Nothing goes while its state is in use.
-    pub fn remove_run(&self, run: &RunKey) -> Result<(), StoreError> {
-        let lease = self.lock_state(run)?;
-        let deleted = self.index.write(Write::Removal, |index| {
-            let name = index::run_name(run);
-            index.run("UPDATE states SET used_ms = 0 WHERE name = ?", [&name])?;
-            let sql = "UPDATE runs SET name = NULL, files = 0, bytes = 0 WHERE name = ? RETURNING id";
-            Ok(index.all(sql, [&name], integer)?)
-        })?;
-        let removed = lease.finish_removal();
-        drop(lease);
-        self.purge_runs(&deleted);
-        removed
-    }
+/// How much more may be stored before it eats into the space that is left to workspaces. Negative once it has.
+fn spare_bytes(folder: impl AsFd) -> nix::Result<i64> {
+    let disk = nix::sys::statvfs::fstatvfs(folder)?;
+    let reserve = (disk.blocks() * disk.fragment_size() / 8).min(WORKSPACE_RESERVE_MAX_BYTES);
+    let spare = (disk.blocks_available() * disk.fragment_size()).cast_signed() - reserve.cast_signed();
+    // A filesystem without a size, such as an unlimited tmpfs, reports no blocks at all.
+    Ok(if disk.blocks() == 0 { i64::MAX } else { spare })
 }
 
 fn check_disk(folder: impl AsFd, bytes: u64) -> Result<(), StoreError> {
-    let disk = nix::sys::statvfs::fstatvfs(folder)?;
-    let reserve = (disk.blocks() * disk.fragment_size() / 8).min(WORKSPACE_RESERVE_MAX_BYTES);
-    let fits = bytes.saturating_add(reserve) <= disk.blocks_available() * disk.fragment_size();
-    // A filesystem without a size, such as an unlimited tmpfs, reports no blocks at all.
-    if fits || disk.blocks() == 0 { Ok(()) } else { Err(nix::Error::ENOSPC.into()) }
+    if i128::from(bytes) <= spare_bytes(folder)?.into() { Ok(()) } else { Err(nix::Error::ENOSPC.into()) }
 }
 
 fn no_artifact(run: &RunKey, path: &ArtifactPath) -> StoreError {

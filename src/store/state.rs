@@ -1,6 +1,5 @@
 //! A run's lasting folder: who holds it, and how it is made and removed.
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,10 +9,10 @@ use std::sync::{Arc, OnceLock};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, fstat, mkdirat};
 use nix::unistd::{fchown, fsync};
-use parking_lot::Mutex;
 
 use super::index::{self, Index, Queries, Write, count};
-use super::{Store, StoreError, now_ms, private_folder, state_usage};
+use super::users::{Hold, Role, Users};
+use super::{Store, StoreError, private_folder, state_usage};
 use crate::host::tree::{self, Modes};
 use crate::policy::Root;
 use crate::policy::limits::{ProfileLimits, Quota};
@@ -31,67 +30,38 @@ pub trait StateHost: Send + Sync {
     fn default_quota(&self) -> Quota;
 }
 
-enum Holder {
-    Alone,
-    /// This many requests to the routes, which take turns.
-    Routes(usize, Arc<Mutex<()>>),
-}
-
 pub(super) struct States {
     path: PathBuf,
     top: OwnedFd,
     index: Arc<Index>,
     host: OnceLock<Box<dyn StateHost>>,
-    holders: Mutex<HashMap<String, Holder>>,
+    users: Arc<Users>,
 }
 
 /// A state's row in the index.
 struct Recorded {
-    used_ms: i64,
+    is_deleted: bool,
     quota: Quota,
 }
 
 impl States {
-    pub fn open(path: &Path, index: Arc<Index>) -> io::Result<Self> {
+    pub fn open(path: &Path, index: Arc<Index>, users: Arc<Users>) -> io::Result<Self> {
         let top = private_folder(path)?;
-        Ok(Self { path: path.to_owned(), top, index, host: OnceLock::new(), holders: Mutex::default() })
+        Ok(Self { path: path.to_owned(), top, index, host: OnceLock::new(), users })
     }
 
-    fn lease(self: &Arc<Self>, name: String) -> StateLease {
-        StateLease { states: self.clone(), name, folder: OnceLock::new() }
+    fn lease(self: &Arc<Self>, name: &str, role: Role) -> Result<StateLease, StoreError> {
+        Ok(StateLease { states: self.clone(), folder: OnceLock::new(), hold: self.users.enter(name, role)?, role })
     }
 
-    fn lock_alone(self: &Arc<Self>, name: String) -> Result<StateLease, StoreError> {
-        let mut holders = self.holders.lock();
-        if holders.contains_key(&name) {
-            return Err(busy());
-        }
-        holders.insert(name.clone(), Holder::Alone);
-        Ok(self.lease(name))
-    }
-
-    /// Runs `action` for a route. It waits for other routes, and is refused while an operation holds the state.
-    pub fn with_turn<T>(
-        self: &Arc<Self>,
-        run: &RunKey,
-        action: impl FnOnce(&StateLease) -> Result<T, StoreError>,
-    ) -> Result<T, StoreError> {
-        let name = index::run_name(run);
-        let turn = match self.holders.lock().entry(name.clone()).or_insert_with(|| Holder::Routes(0, Arc::default())) {
-            Holder::Alone => return Err(busy()),
-            Holder::Routes(requests, turn) => {
-                *requests += 1;
-                turn.clone()
-            }
-        };
-        let lease = self.lease(name);
-        let _turn = turn.lock();
-        action(&lease)
+    /// Takes a state for one request. It waits for other requests, and is refused while an operation holds the state.
+    pub fn take_turn(self: &Arc<Self>, run: &RunKey) -> Result<StateLease, StoreError> {
+        self.lease(&index::run_name(run), Role::StateRequest)
     }
 
     fn row(&self, name: &str) -> rusqlite::Result<Option<Recorded>> {
-        self.index.read().one("SELECT used_ms, max_bytes, max_files FROM states WHERE name = ?", [name], |row| {
-            Ok(Recorded { used_ms: row.get(0)?, quota: Quota { bytes: count(row, 1)?, files: count(row, 2)? } })
+        self.index.read().one("SELECT is_deleted, max_bytes, max_files FROM states WHERE name = ?", [name], |row| {
+            Ok(Recorded { is_deleted: row.get(0)?, quota: Quota { bytes: count(row, 1)?, files: count(row, 2)? } })
         })
     }
 
@@ -102,19 +72,19 @@ impl States {
         Ok(folder.map(|folder| state_usage::measure(folder.as_fd(), quota)).unwrap_or_default())
     }
 
-    /// Removes the states last used by `used_by_ms`, and says whether none had to be left.
-    pub fn expire(self: &Arc<Self>, used_by_ms: i64) -> Result<bool, StoreError> {
-        let sql = "SELECT name FROM states WHERE used_ms <= ?";
-        let names: Vec<String> = self.index.read().all(sql, [used_by_ms], |row| row.get(0))?;
+    /// Removes the folder of a state that is marked as deleted. An operation that holds it does that itself.
+    pub fn finish_removal(self: &Arc<Self>, name: &str) -> Result<(), StoreError> {
+        self.lease(name, Role::StateRequest).map_or(Ok(()), |lease| lease.finish_removal())
+    }
+
+    /// Removes the folders of all deleted states, and says whether none had to be left.
+    pub fn purge(self: &Arc<Self>) -> Result<bool, StoreError> {
+        let names: Vec<String> =
+            self.index.read().all("SELECT name FROM states WHERE is_deleted", [], |row| row.get(0))?;
         let mut all_removed = true;
         for name in names {
-            let lease = self.lock_alone(name.clone()).ok();
-            // To be held is to be in use.
-            let used_ms = if lease.is_some() { 0 } else { now_ms() };
-            let sql = "UPDATE states SET used_ms = ?2 WHERE name = ?1 AND used_ms BETWEEN 1 AND ?3";
-            self.index.write(Write::Removal, |index| Ok(index.run(sql, (&name, used_ms, used_by_ms))?))?;
-            if let Some(Err(error)) = lease.map(|lease| lease.finish_removal()) {
-                tracing::error!(%error, run = name, "cannot remove an expired state");
+            if let Err(error) = self.finish_removal(&name) {
+                tracing::error!(%error, run = name, "cannot remove a deleted state");
                 all_removed = false;
             }
         }
@@ -127,49 +97,53 @@ fn folder_name(run_name: &str) -> String {
     Digest::of(run_name).as_str().trim_start_matches("sha256:").to_owned()
 }
 
-fn busy() -> StoreError {
-    StoreError::Busy("the run's state is in use; wait for the operation or request that holds it".into())
-}
-
 impl Store {
     /// Sets the host, once, before any state is used. Without one there is no owner and no quota.
     pub fn set_state_host(&self, host: Box<dyn StateHost>) {
         assert!(self.states.host.set(host).is_ok(), "the state's host is set once");
     }
 
-    /// Takes a run's state for one operation, without touching the disk.
+    /// Takes a run's state for one operation, without touching the disk or waiting. Only another operation stops it.
     pub fn lock_state(&self, run: &RunKey) -> Result<StateLease, StoreError> {
-        self.states.lock_alone(index::run_name(run))
+        self.states.lease(&index::run_name(run), Role::StateOperation)
     }
 }
 
 /// The right to use a run's state, until it is dropped.
 pub struct StateLease {
     states: Arc<States>,
-    name: String,
     folder: OnceLock<OwnedFd>,
+    hold: Hold,
+    role: Role,
 }
 
 impl StateLease {
     fn folder_name(&self) -> String {
-        folder_name(&self.name)
+        folder_name(&self.hold.name)
     }
 
     pub fn path(&self) -> PathBuf {
         self.states.path.join(self.folder_name())
     }
 
-    /// Opens the folder, which is made if it is new, and sets its quota.
+    /// Opens the folder, which is made if it is new, and sets its quota. An operation first waits for a request in progress.
     pub fn open(&self, quota: Quota) -> Result<BorrowedFd<'_>, StoreError> {
+        if self.role == Role::StateOperation {
+            self.hold.outlast(Role::StateRequest);
+        }
         let recorded = self.live_row()?;
         if recorded.is_none() {
             super::check_disk(&self.states.top, 0)?;
         }
-        // The row comes first, so that no folder is ever without an expiry.
+        // The row comes first, so that the index knows of every folder.
         if recorded.is_none_or(|row| row.quota != quota) {
-            let row = (&self.name, now_ms(), quota.bytes.cast_signed(), quota.files.cast_signed());
-            let sql = "REPLACE INTO states VALUES (?, ?, ?, ?)";
-            self.states.index.write(Write::Addition, |index| Ok(index.run(sql, row)?))?;
+            let row = (&self.hold.name, quota.bytes.cast_signed(), quota.files.cast_signed());
+            let sql = "INSERT INTO states (name, max_bytes, max_files) VALUES (?1, ?2, ?3)
+                       ON CONFLICT (name) DO UPDATE SET max_bytes = ?2, max_files = ?3";
+            self.states.index.write(Write::Addition, |index| {
+                index::enter_run(index, &self.hold.name)?;
+                Ok(index.run(sql, row)?)
+            })?;
         }
         match mkdirat(&self.states.top, &*self.folder_name(), Mode::S_IRWXU) {
             Err(Errno::EEXIST) => {}
@@ -189,7 +163,7 @@ impl StateLease {
         tree::open_folder(self.states.top.as_fd(), OsStr::new(&self.folder_name()), Modes::Override)
     }
 
-    fn owner(&self) -> Option<u32> {
+    pub(super) fn owner(&self) -> Option<u32> {
         self.states.host.get()?.owner()
     }
 
@@ -206,15 +180,15 @@ impl StateLease {
 
     /// A removal that was cut short is finished first, so that nobody sees half a state.
     fn live_row(&self) -> Result<Option<Recorded>, StoreError> {
-        match self.states.row(&self.name)? {
-            Some(Recorded { used_ms: 0, .. }) => self.finish_removal().map(|()| None),
+        match self.states.row(&self.hold.name)? {
+            Some(Recorded { is_deleted: true, .. }) => self.finish_removal().map(|()| None),
             row => Ok(row),
         }
     }
 
     /// Removes the folder if its row is marked as deleted.
-    pub(super) fn finish_removal(&self) -> Result<(), StoreError> {
-        if self.states.row(&self.name)?.is_none_or(|row| row.used_ms != 0) {
+    fn finish_removal(&self) -> Result<(), StoreError> {
+        if self.states.row(&self.hold.name)?.is_none_or(|row| !row.is_deleted) {
             return Ok(());
         }
         match self.open_folder() {
@@ -227,17 +201,8 @@ impl StateLease {
                 fsync(&self.states.top)?;
             }
         }
-        let forget = |index: &rusqlite::Connection| Ok(index.run("DELETE FROM states WHERE name = ?", [&self.name])?);
+        let forget =
+            |index: &rusqlite::Connection| Ok(index.run("DELETE FROM states WHERE name = ?", [&self.hold.name])?);
         self.states.index.write(Write::Upkeep, forget).map(drop)
-    }
-}
-
-impl Drop for StateLease {
-    fn drop(&mut self) {
-        let mut holders = self.states.holders.lock();
-        match holders.get_mut(&self.name) {
-            Some(Holder::Routes(requests @ 2.., _)) => *requests -= 1,
-            _ => drop(holders.remove(&self.name)),
-        }
     }
 }

@@ -1,119 +1,184 @@
 //! Reads and edits a run's state between operations. Its contents are hostile, and the daemon may be root.
 
-use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat, renameat};
-use nix::sys::stat::{FileStat, Mode, fchmod, mkdirat};
+use nix::sys::stat::{FileStat, Mode, UtimensatFlags, fchmod, fstat, fstatat, futimens, mkdirat, utimensat};
 use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 use nix::sys::statvfs::fstatvfs;
-use nix::unistd::{fsync, linkat};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{fchownat, fsync, linkat, symlinkat};
 
-use super::collect::{SkippedList, Why, artifact_path};
-use super::{PATHS_MAX_BYTES, Staged, StateLease, Store, StoreError, new_folders, split_name};
-use crate::host::tree::{self, Entry, Kind, Modes, Visitor};
-use crate::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey, SkipReason, Skipped};
+use super::item::{attributes_of, folder_node, on_disk, permissions, symlink_node, time};
+use super::{Content, Item, Staged, StateLease, Store, StoreError, Upload, new_folders, split_name};
+use crate::host::tree::{self, Kind, Modes};
+use crate::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey};
 
 impl Store {
-    /// The regular files of a state, sorted, and the entries that cannot be listed as such.
-    pub fn list_state(&self, run: &RunKey) -> Result<(Vec<Artifact>, Vec<Skipped>), StoreError> {
-        self.states.with_turn(run, |lease| {
-            let mut lister = Lister { holes_left: lease.quota()?.bytes, ..Lister::default() };
-            match lease.open_folder() {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                top => tree::walk(top?.as_fd(), Modes::Keep, &mut lister)?,
-            }
-            lister.files.sort_unstable_by(|one, other| one.path.cmp(&other.path));
-            Ok((lister.files, lister.skipped.finish()))
-        })
-    }
-
     pub fn open_state_file(&self, run: &RunKey, path: &ArtifactPath) -> Result<(File, Artifact), StoreError> {
         self.touch(run);
-        self.states.with_turn(run, |lease| {
-            let quota = lease.quota()?;
-            let (parent, name, kind) = locate(lease, path)?;
-            if kind != Kind::File {
-                return Err(StoreError::NotFound(format!("`{path}` in the run's state is not a regular file")));
-            }
-            let (mut file, stat) = tree::open_file(parent.as_fd(), name, Modes::Keep).map_err(|e| absent(path, e))?;
-            if holes(&stat) > quota.bytes {
-                return Err(StoreError::Clash(format!("`{path}` is a sparse file longer than the state's quota")));
-            }
-            let artifact = describe(path.clone(), &stat, hash(&file, &stat)?);
-            file.rewind()?;
-            Ok((file, artifact))
-        })
+        let lease = self.states.take_turn(run)?;
+        let quota = lease.quota()?;
+        let (parent, name, kind) = locate(&lease, path)?;
+        if kind != Kind::File {
+            return Err(StoreError::NotFound(format!("`{path}` in the run's state is not a regular file")));
+        }
+        let (mut file, stat) = tree::open_file(parent.as_fd(), &name, Modes::Keep).map_err(|e| absent(path, e))?;
+        if holes(&stat) > quota.bytes {
+            return Err(StoreError::Clash(format!("`{path}` is a sparse file longer than the state's quota")));
+        }
+        let artifact = describe(path.clone(), &stat, hash(&file, &stat)?);
+        file.rewind()?;
+        Ok((file, artifact))
     }
 
     /// The size of the largest file that the state could take.
     pub fn state_room(&self, run: &RunKey) -> Result<u64, StoreError> {
-        self.states.with_turn(run, |lease| Ok(lease.quota()?.bytes))
+        Ok(self.states.take_turn(run)?.quota()?.bytes)
     }
 
-    /// Puts a file in place at once, over a file or a symlink, and makes the folders that lead to it.
-    pub fn put_state_file(
-        &self,
-        run: &RunKey,
-        path: &ArtifactPath,
-        content: Staged,
-        executable: bool,
-    ) -> Result<Artifact, StoreError> {
+    /// Puts an entry in place, over a file or a symlink, and makes the folders that lead to it.
+    pub fn put_in_state(&self, run: &RunKey, upload: Upload) -> Result<Item, StoreError> {
         self.touch(run);
-        let bytes = content.len();
-        let (blob, hash, mut source) = content.seal(executable)?;
-        self.states.with_turn(run, |lease| {
-            let quota = lease.quota()?;
-            let top = lease.open(quota)?;
-            let mut write = || -> Result<(), StoreError> {
-                if bytes > quota.bytes {
-                    return Err(Errno::EDQUOT.into());
-                }
-                require_room(top, bytes)?;
-                let flags = OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC;
-                let mut file = File::from(openat(top, ".", flags, Mode::S_IRUSR)?);
-                io::copy(&mut source, &mut file)?;
-                lease.give_away(file.as_fd())?;
-                fchmod(&file, Mode::from_bits_truncate(if executable { 0o755 } else { 0o644 }))?;
-                file.sync_all()?;
-                place(&file, make_folders(lease, top, path)?.as_fd(), path, &format!(".upload-{}", blob.id))
-            };
-            write().map_err(|error| match error {
-                StoreError::Full(_) => StoreError::Full(format!(
-                    "the run's state has no room for {bytes} more bytes; it holds at most {} bytes and {} files",
-                    quota.bytes, quota.files
-                )),
-                other => other,
-            })
-        })?;
-        Ok(Artifact { path: path.clone(), bytes, hash, executable, attributes: Default::default() })
+        let (mode, Upload { path, content, attributes, .. }) = (permissions(upload.mode()), upload);
+        let bytes = if let Content::File(file) = &content { file.len() } else { 0 };
+        let lease = self.states.take_turn(run)?;
+        let quota = lease.quota()?;
+        let interim = format!(".upload-{}", self.blobs.next_id());
+        let modified = time(attributes.modified_ns);
+        let put = Put { lease: &lease, top: lease.open(quota)?, path: &path, interim: &interim, mode, modified };
+        let stored = match content {
+            Content::File(_) if bytes > quota.bytes => Err(Errno::EDQUOT.into()),
+            Content::File(file) => put.file(file),
+            Content::Folder => put.folder(),
+            Content::Symlink(target) => put.symlink(&target),
+        };
+        stored.map_err(|error| match error {
+            StoreError::Full(_) => StoreError::Full(format!(
+                "the run's state has no room for {bytes} more bytes; it holds at most {} bytes and {} files",
+                quota.bytes, quota.files
+            )),
+            StoreError::Io(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                StoreError::Clash(format!("a folder's mode keeps the daemon's user from writing `{path}`"))
+            }
+            other => other,
+        })
     }
 
     /// Removes an entry of any kind, and all that is in it.
     pub fn remove_state_entry(&self, run: &RunKey, path: &ArtifactPath) -> Result<(), StoreError> {
         self.touch(run);
-        self.states.with_turn(run, |lease| {
-            lease.quota()?;
-            let (parent, name, _) = locate(lease, path)?;
-            tree::remove(parent.as_fd(), name)?;
-            Ok(fsync(parent)?)
-        })
+        let lease = self.states.take_turn(run)?;
+        lease.quota()?;
+        let (parent, name, _) = locate(&lease, path)?;
+        tree::remove(parent.as_fd(), &name)?;
+        Ok(fsync(parent)?)
     }
 }
 
-fn locate<'a>(lease: &StateLease, path: &'a ArtifactPath) -> Result<(OwnedFd, &'a OsStr, Kind), StoreError> {
+/// One entry on its way into a state.
+struct Put<'a> {
+    lease: &'a StateLease,
+    top: BorrowedFd<'a>,
+    path: &'a ArtifactPath,
+    /// A link cannot replace anything, so a file or a symlink has this name for a moment.
+    interim: &'a str,
+    mode: Mode,
+    modified: TimeSpec,
+}
+
+impl Put<'_> {
+    fn file(&self, content: Staged) -> Result<Item, StoreError> {
+        require_room(self.top, content.len())?;
+        let (_blob, hash, mut source) = content.seal(0o400, None)?;
+        let flags = OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC;
+        let mut file = File::from(openat(self.top, ".", flags, Mode::S_IRUSR)?);
+        io::copy(&mut source, &mut file)?;
+        let stat = self.finish(file.as_fd())?;
+        let (parent, unnamed) = (self.make_parents()?, format!("/proc/self/fd/{}", file.as_raw_fd()));
+        linkat(AT_FDCWD, &*unnamed, &parent, self.interim, AtFlags::AT_SYMLINK_FOLLOW)?;
+        self.rename(parent.as_fd())?;
+        Ok(Item::File(describe(self.path.clone(), &stat, hash)))
+    }
+
+    fn symlink(&self, target: &[u8]) -> Result<Item, StoreError> {
+        require_room(self.top, 1)?;
+        let (parent, owner, itself) = (self.make_parents()?, self.lease.owner(), AtFlags::AT_SYMLINK_NOFOLLOW);
+        symlinkat(target, &parent, self.interim)?;
+        fchownat(&parent, self.interim, owner.map(Into::into), owner.map(Into::into), itself)?;
+        utimensat(&parent, self.interim, &self.modified, &self.modified, UtimensatFlags::NoFollowSymlink)?;
+        let stat = fstatat(&parent, self.interim, itself)?;
+        self.rename(parent.as_fd())?;
+        Ok(Item::Node(symlink_node(self.path.clone(), target, attributes_of(&stat))))
+    }
+
+    fn folder(&self) -> Result<Item, StoreError> {
+        let (parent, name) = (self.make_parents()?, self.name());
+        if tree::kind_of(parent.as_fd(), &name).is_ok_and(|kind| kind != Kind::Folder) {
+            tree::remove(parent.as_fd(), &name)?;
+        }
+        let stat = self.finish(self.make_folder(parent.as_fd(), self.path.as_str())?.as_fd())?;
+        fsync(parent)?;
+        Ok(Item::Node(folder_node(self.path.clone(), attributes_of(&stat))))
+    }
+
+    fn name(&self) -> OsString {
+        on_disk(split_name(self.path.as_str()).1)
+    }
+
+    fn finish(&self, entry: BorrowedFd) -> nix::Result<FileStat> {
+        self.lease.give_away(entry)?;
+        fchmod(entry, self.mode)?;
+        futimens(entry, &self.modified, &self.modified)?;
+        fsync(entry)?;
+        fstat(entry)
+    }
+
+    fn rename(&self, parent: BorrowedFd) -> Result<(), StoreError> {
+        if let Err(errno) = renameat(parent, self.interim, parent, &*self.name()) {
+            tree::remove(parent, OsStr::new(self.interim))?;
+            let is_folder = errno == Errno::EISDIR;
+            return Err(if is_folder { StoreError::file_and_folder(self.path.as_str()) } else { errno.into() });
+        }
+        Ok(fsync(parent)?)
+    }
+
+    fn make_parents(&self) -> Result<OwnedFd, StoreError> {
+        let top = self.top.try_clone_to_owned()?;
+        new_folders("", self.path.as_str()).try_fold(top, |parent, folder| self.make_folder(parent.as_fd(), folder))
+    }
+
+    /// Opens the last folder of `path`, which is made if it is missing.
+    fn make_folder(&self, parent: BorrowedFd, path: &str) -> Result<OwnedFd, StoreError> {
+        let (name, mode) = (on_disk(split_name(path).1), permissions(0o755));
+        match tree::kind_of(parent, &name) {
+            Ok(Kind::Folder) => Ok(tree::open_folder(parent, &name, Modes::Keep)?),
+            Ok(Kind::Symlink) => Err(StoreError::Clash(format!("`{path}` is a symlink, which is never followed"))),
+            Ok(_) => Err(StoreError::file_and_folder(path)),
+            Err(_) => {
+                require_room(self.top, 1).and_then(|()| mkdirat(parent, &*name, mode))?;
+                let made = tree::open_folder(parent, &name, Modes::Keep)?;
+                self.lease.give_away(made.as_fd())?;
+                fchmod(&made, mode)?;
+                Ok(made)
+            }
+        }
+    }
+}
+
+pub(super) fn locate(lease: &StateLease, path: &ArtifactPath) -> Result<(OwnedFd, OsString, Kind), StoreError> {
     let (folder, name) = split_name(path.as_str());
     let find = || {
-        let mut parent = lease.open_folder()?;
+        let (mut parent, name) = (lease.open_folder()?, on_disk(name));
         if !folder.is_empty() {
-            parent = tree::open_folder(parent.as_fd(), OsStr::new(folder), Modes::Keep)?;
+            parent = tree::open_folder(parent.as_fd(), &on_disk(folder), Modes::Keep)?;
         }
-        let kind = tree::kind_of(parent.as_fd(), OsStr::new(name))?;
-        Ok((parent, OsStr::new(name), kind))
+        let kind = tree::kind_of(parent.as_fd(), &name)?;
+        Ok((parent, name, kind))
     };
     find().map_err(|error| absent(path, error))
 }
@@ -139,115 +204,18 @@ fn require_room(top: BorrowedFd, bytes: u64) -> nix::Result<()> {
     if fits && !out_of_inodes { Ok(()) } else { Err(Errno::EDQUOT) }
 }
 
-fn make_folders(lease: &StateLease, top: BorrowedFd, path: &ArtifactPath) -> Result<OwnedFd, StoreError> {
-    let mut here = top.try_clone_to_owned()?;
-    for folder in new_folders("", path.as_str()) {
-        let (name, mode) = (OsStr::new(split_name(folder).1), Mode::from_bits_truncate(0o755));
-        let found = tree::kind_of(here.as_fd(), name).ok();
-        match found {
-            Some(Kind::Folder) => {}
-            Some(Kind::Symlink) => {
-                return Err(StoreError::Clash(format!("`{folder}` is a symlink, which is never followed")));
-            }
-            Some(_) => return Err(StoreError::file_and_folder(folder)),
-            None => require_room(top, 1).and_then(|()| mkdirat(&here, name, mode))?,
-        }
-        here = tree::open_folder(here.as_fd(), name, Modes::Keep)?;
-        if found.is_none() {
-            lease.give_away(here.as_fd())?;
-            fchmod(&here, mode)?;
-        }
-    }
-    Ok(here)
-}
-
-/// Names an unnamed file. A link cannot replace anything, so the file has another name for a moment.
-fn place(file: &File, parent: BorrowedFd, path: &ArtifactPath, interim: &str) -> Result<(), StoreError> {
-    let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
-    linkat(AT_FDCWD, &*unnamed, parent, interim, AtFlags::AT_SYMLINK_FOLLOW)?;
-    if let Err(errno) = renameat(parent, interim, parent, split_name(path.as_str()).1) {
-        tree::remove(parent, OsStr::new(interim))?;
-        return Err(if errno == Errno::EISDIR { StoreError::file_and_folder(path.as_str()) } else { errno.into() });
-    }
-    Ok(fsync(parent)?)
-}
-
 /// The part of a file's length that no quota has counted.
-fn holes(stat: &FileStat) -> u64 {
+pub(super) fn holes(stat: &FileStat) -> u64 {
     stat.st_size.cast_unsigned().saturating_sub(stat.st_blocks.cast_unsigned() * 512)
 }
 
-fn hash(file: &File, stat: &FileStat) -> io::Result<Digest> {
+pub(super) fn hash(file: &File, stat: &FileStat) -> io::Result<Digest> {
     let (mut hasher, len) = (Hasher::default(), stat.st_size.cast_unsigned());
     io::copy(&mut BufReader::with_capacity(len.clamp(1, 128 << 10) as usize, file.take(len)), &mut hasher)?;
     Ok(hasher.finish())
 }
 
-fn describe(path: ArtifactPath, stat: &FileStat, hash: Digest) -> Artifact {
-    Artifact {
-        path,
-        bytes: stat.st_size.cast_unsigned(),
-        hash,
-        executable: stat.st_mode & 0o111 != 0,
-        attributes: Default::default(),
-    }
-}
-
-/// Reads each inode once, and no more holes than the quota has bytes, so the quota bounds its work.
-#[derive(Default)]
-struct Lister {
-    files: Vec<Artifact>,
-    skipped: SkippedList,
-    linked: HashMap<u64, Digest>,
-    holes_left: u64,
-    path_bytes: usize,
-}
-
-impl Lister {
-    const FILES_MAX: usize = 250_000;
-
-    fn describe(&mut self, entry: &Entry, path: ArtifactPath) -> Result<Artifact, Why> {
-        self.path_bytes += entry.path.len();
-        if self.path_bytes > PATHS_MAX_BYTES || self.files.len() >= Self::FILES_MAX {
-            return Err((SkipReason::TooLarge, "the list is full".into()));
-        }
-        let (file, stat) = tree::open_file(entry.parent, entry.name, Modes::Keep).map_err(unreadable)?;
-        if let Some(known) = self.linked.get(&stat.st_ino) {
-            return Ok(describe(path, &stat, known.clone()));
-        }
-        let too_sparse = || (SkipReason::TooLarge, "it is sparse, and too long to hash".into());
-        self.holes_left = self.holes_left.checked_sub(holes(&stat)).ok_or_else(too_sparse)?;
-        let hash = hash(&file, &stat).map_err(unreadable)?;
-        if stat.st_nlink > 1 {
-            self.linked.insert(stat.st_ino, hash.clone());
-        }
-        Ok(describe(path, &stat, hash))
-    }
-}
-
-fn unreadable(error: io::Error) -> Why {
-    (SkipReason::Unreadable, format!("it cannot be read: {}", error.kind()))
-}
-
-impl Visitor for Lister {
-    type Error = io::Error;
-
-    fn visit(&mut self, entry: &Entry) -> io::Result<bool> {
-        let file = match artifact_path(entry, None) {
-            Ok(_) if entry.kind == Kind::Folder => return Ok(true),
-            path => path.and_then(|path| self.describe(entry, path)),
-        };
-        match file {
-            Ok(file) => self.files.push(file),
-            Err(why) => self.skipped.note(entry.path, why),
-        }
-        Ok(false)
-    }
-
-    fn leave(&mut self, folder: &Entry, entered: io::Result<()>) -> io::Result<()> {
-        if let Err(error) = entered {
-            self.skipped.note(folder.path, unreadable(error));
-        }
-        Ok(())
-    }
+pub(super) fn describe(path: ArtifactPath, stat: &FileStat, hash: Digest) -> Artifact {
+    let (bytes, executable) = (stat.st_size.cast_unsigned(), stat.st_mode & 0o111 != 0);
+    Artifact { path, bytes, hash, executable, attributes: attributes_of(stat) }
 }

@@ -1,8 +1,10 @@
 //! The OpenAPI document of the routes. Its schemas are the protocol's, which come from the types.
 
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use super::{NDJSON, protocol_schema};
+use super::{ListOptions, NDJSON, UploadOptions, protocol_schema};
 
 const JSON: &str = "application/json";
 const BYTES: &str = "application/octet-stream";
@@ -59,6 +61,14 @@ fn path_parameter(name: &str) -> Value {
     json!({"name": name, "in": "path", "required": true, "description": description, "schema": schema(kind)["schema"]})
 }
 
+/// One parameter for each field of a query's type.
+fn query_parameters<T: JsonSchema>() -> Value {
+    let generator = SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true).into_generator();
+    let query = generator.into_root_schema_for::<T>().to_value();
+    let fields = query["properties"].as_object().into_iter().flatten();
+    fields.map(|(name, schema)| json!({"name": name, "in": "query", "schema": schema})).collect()
+}
+
 fn route(method: &'static str, path: impl Into<String>, id: &str, summary: &str, content: Value) -> Route {
     let refusal = "A refusal. A gateway answers so for every status but `ok`, and adds the result if it verified";
     let responses = json!({
@@ -89,21 +99,18 @@ fn file_routes(folder: &str) -> Vec<Route> {
     let (file, of) = (&format!("{RUN}/{folder}/{{path}}"), format!("of the run's {folder}"));
     let name = |verb: &str| format!("{verb}{}", if folder == "state" { "StateFile" } else { "Artifact" });
     let bytes = json!({BYTES: {"schema": {"type": "string", "format": "binary"}}});
-    let put = route("put", file, &name("put"), &format!("Store one file {of}"), body("Artifact"));
-    let put = with(put, "requestBody", json!({"required": true, "content": bytes}));
+    let stored = json!({JSON: {"schema": {"anyOf": [schema("Artifact")["schema"], schema("Node")["schema"]]}}});
+    let put = route("put", file, &name("put"), &format!("Store one file, folder or symlink {of}"), stored);
+    let put = with(put, "requestBody", json!({"content": bytes}));
+    let (folder, summary) = (format!("{RUN}/{folder}"), format!("The entries {of}"));
+    let list = route("get", folder, &(name("list") + "s"), &summary, body("ArtifactList"));
     let mut get = route("get", file, &name("get"), &format!("Fetch one file {of}"), bytes);
     get.2["responses"]["200"]["headers"] = json!({"ETag": {"description": "Its hash", "schema": {"type": "string"}}});
     vec![
-        route(
-            "get",
-            format!("{RUN}/{folder}"),
-            &(name("list") + "s"),
-            &format!("The files {of}"),
-            body("ArtifactList"),
-        ),
-        with(put, "parameters", json!([{"name": "executable", "in": "query", "schema": {"type": "boolean"}}])),
+        with(list, "parameters", query_parameters::<ListOptions>()),
+        with(put, "parameters", query_parameters::<UploadOptions>()),
         get,
-        route("delete", file, &name("delete"), &format!("Remove one file {of}"), any_object()),
+        route("delete", file, &name("delete"), &format!("Remove one entry {of}"), any_object()),
     ]
 }
 
@@ -113,6 +120,7 @@ fn other_routes() -> Vec<Route> {
     health.2["responses"]["503"] = json!({"description": "NO_GO", "content": {JSON: {"schema": unready}}});
     let events = route("get", format!("{RUN}/events"), "events", "Gateway only: the run's ledger events", any_object());
     let paging = ["after", "limit"].map(|name| json!({"name": name, "in": "query", "schema": {"type": "integer"}}));
+    let expiry = route("put", format!("{RUN}/expiry"), "setExpiry", "Set or clear the run's expiry", any_object());
     let text = json!({"text/plain": {"schema": {"type": "string"}}});
     vec![
         health,
@@ -120,6 +128,7 @@ fn other_routes() -> Vec<Route> {
         route("get", "/v1/sandbox/keys", "keys", "The public keys that sign results", body("Keys")),
         route("get", "/v1/sandbox/openapi.json", "openapi", "This document", any_object()),
         route("get", format!("{RUN}/usage"), "usage", "How much the run holds", body("RunUsage")),
+        with(expiry, "requestBody", json!({"required": true, "content": body("RunExpiry")})),
         route("delete", RUN, "deleteRun", "Remove all that the run holds", any_object()),
         with(events, "parameters", json!(paging)),
         route("get", "/metrics", "metrics", "Prometheus metrics", text),

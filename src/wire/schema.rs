@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     ArtifactList, CancelAnswer, CancelScope, Dispatch, ErrorBody, Health, Keys, ManifestView, OpStatus,
-    OperationResult, RunUsage, StreamLine,
+    OperationResult, RunExpiry, RunUsage, StreamLine,
 };
 
 /// Every body of the protocol, under `$defs`.
@@ -25,6 +25,7 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<OpStatus>(),
         generator.subschema_for::<ArtifactList>(),
         generator.subschema_for::<RunUsage>(),
+        generator.subschema_for::<RunExpiry>(),
     ];
     json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -24,6 +24,7 @@ class OpenApi(Scenario):
         document = self.supervisor.get("/v1/sandbox/openapi.json").expect(200).json
         run = fresh("run")
         dispatch = bash("echo >a; echo >../state/a", org="org", run=run, id="op", state=True)
+        bodies = {"dispatch": dispatch, "setExpiry": {"seconds": 60}}
         routes = [
             (method, path, item[method])
             for method in ("post", "put", "get", "delete")
@@ -33,7 +34,7 @@ class OpenApi(Scenario):
         self.assertGreater(len(routes), 15)
         for method, path, operation in routes:
             with self.subTest(operation["operationId"]):
-                body = {"dispatch": dispatch}.get(operation["operationId"], b"")
+                body = bodies.get(operation["operationId"], b"")
                 if body:
                     check(operation["requestBody"]["content"], body)
                 route = path.format(org="org", run=run, id="op", path="a")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from urllib.parse import quote
 
 from harness import (
@@ -18,6 +19,7 @@ from harness import (
     run_path,
     wait_for,
 )
+from harness.api import in_background
 
 STATE = "/workspace/state"
 TOOLS = ["cat", "chmod", "git", "head", "ln", "ls", "mkdir", "readlink", "rm", "sleep", "stat"]
@@ -75,7 +77,7 @@ class Keeping(Scenario):
         api, run = self.supervisor, fresh("run")
         self.assertEqual(listed(api, run), {"artifacts": []})
         stored = route(api, "PUT", run, "src/a b", b"1\n", "?executable=true").expect(200).json
-        self.assertEqual(listed(api, run), {"artifacts": [stored]})
+        self.assertEqual(listed(api, run)["artifacts"], [stored])
         script = "stat -c %a 'src/a b'; [ -O src ]; echo 2 >>'src/a b'; : >src/new"
         self.run_ok(in_state(script, run), stdout="755\n")
         self.assertEqual(route(api, "GET", run, "src/a b").expect(200).body, b"1\n2\n")
@@ -83,6 +85,37 @@ class Keeping(Scenario):
         self.run_ok(in_state("ls src", run), stdout="a b\n")
         api.request("DELETE", run_path(run)).expect(200)
         self.run_ok(in_state("[ ! -e src ]", run))
+
+    @host_only
+    def test_a_listing_is_narrowed_and_need_not_hash(self):
+        api, run = self.supervisor, fresh("run")
+        self.run_ok(in_state("mkdir d; echo x >d/f; echo y >dd; ln -s f d/l", run))
+        found = api.get(f"{run_path(run)}/state?path=d").expect(200).json
+        self.assertEqual([entry["path"] for entry in found["artifacts"]], ["d/f"])
+        self.assertEqual([entry["path"] for entry in found["nodes"]], ["d", "d/l"])
+        del found["artifacts"][0]["hash"]
+        cheap = api.get(f"{run_path(run)}/state?path=d%2Ff&hashes=false").expect(200).json
+        self.assertEqual(cheap, {"artifacts": [], "unhashed": found["artifacts"]})
+
+    @host_only
+    def test_requests_never_refuse_an_operation(self):
+        api, run = self.supervisor, fresh("run")
+        self.run_ok(in_state("head -c 20M /dev/zero >large", run))
+        done = threading.Event()
+        self.addCleanup(done.set)
+
+        def keep_listing():
+            statuses = set()
+            while not done.is_set():
+                statuses.add(api.get(f"{run_path(run)}/state").status)
+            return statuses
+
+        lister = in_background(keep_listing)
+        for _ in range(15):
+            self.run_ok(in_state(":", run))
+            route(api, "GET", run, "absent").expect(404)
+        done.set()
+        self.assertLessEqual(lister.result(), {200, 409})
 
     def test_it_outlives_the_daemon_and_then_expires(self):
         api = self.start_supervisor()
@@ -169,8 +202,11 @@ class Hostile(Scenario):
         plant["args"]["argv"].append(str(self.outside))
         self.run_ok(plant)
         found = listed(api, run)
-        self.assertEqual([entry["path"] for entry in found["artifacts"]], ["plain"])
-        self.assertEqual(len(found["skipped"]), 7, found["skipped"])
+        self.assertEqual([entry["path"] for entry in found["artifacts"]], ["plain", "\U0010feff"])
+        self.assertEqual(found["artifacts"][0]["mode"], 0o755)
+        links = [node["path"] for node in found["nodes"] if node["kind"] == "symlink"]
+        self.assertEqual(links, ["file", "folder"])
+        self.assertEqual(len(found["skipped"]), 4, found["skipped"])
         for path in ("file", "folder/canary", "fifo", "socket"):
             self.assert_refused(route(api, "GET", run, path), 404, "not_found")
         self.assert_refused(route(api, "GET", run, "sparse"), 400, "invalid_request")

@@ -131,17 +131,34 @@ class Limits(Scenario):
         api.artifact("DELETE", run, "file").expect(200)
         result = self.run_ok(bash(": >made; : >../logs/late", run=run, id="op"))
         self.assertEqual(paths(result["artifacts"]), ["made"])
-        self.assertEqual(paths(result["payload"]["skipped"]), [".logs/op"])
+        self.assertEqual(paths(result["payload"]["skipped"]), [".logs/op/late"])
 
-    def test_outputs_never_cost_a_redirected_stream_its_place(self):
+    def test_a_full_run_takes_the_streams_and_then_all_outputs_that_fit(self):
         api, run = self.supervisor, fresh("run")
         result = api.run(bash("echo 1; : >a; : >b; : >c", run=run, stdoutTo="out"))
+        self.assert_result(result, status="error", reason="store_full")
+        self.assertIn("runMaxFiles", result["message"])
+        self.assertEqual(paths(result["artifacts"]), ["a", "b", "out"])
+        self.assertEqual(api.artifacts(run), result["artifacts"])
+        [left] = result["payload"]["skipped"]
+        self.assert_result(left, path="c", reason="store_full")
+
+    def test_a_file_that_is_too_large_costs_no_other_its_place(self):
+        code = "open('large', 'w').write('x' * (2 << 20)); open('small', 'w').write('x')"
+        result = self.supervisor.run(python(code))
         self.assert_result(result, reason="store_full")
-        self.assertEqual(paths(api.artifacts(run)), ["out"])
-        script = "echo 2; mkdir out; : >out/a"
-        result = self.run_ok(bash(script, allow=["mkdir"], run=run, stdoutTo="out"))
-        self.assertEqual(paths(result["payload"]["skipped"]), ["out"])
-        self.assertEqual(api.download(run, "out"), b"2\n")
+        self.assertEqual(paths(result["artifacts"]), ["small"])
+        self.assertEqual(paths(result["payload"]["skipped"]), ["large"])
+
+    def test_partial_outputs_that_do_not_fit_change_no_status(self):
+        api = self.supervisor
+        request = bash(": >a; : >b; : >c; : >d; sleep 300", allow=["sleep"])
+        answer = api.submit(request)
+        api.wait_for_program("sleep")
+        api.cancel(request)
+        result = answer.result()
+        self.assert_result(result, status="cancelled")
+        self.assertEqual((len(result["artifacts"]), len(result["payload"]["skipped"])), (3, 1))
 
 
 @guest_only
@@ -204,13 +221,15 @@ class Operations(Scenario):
         self.assertEqual(result["stderr"].count("Read-only file system"), 2, result["stderr"])
         self.assertEqual(api.download(shared, "data"), b"shared")
 
-    def test_what_is_no_regular_file_is_skipped_with_a_reason(self):
+    def test_a_fifo_and_forged_logs_are_skipped_and_a_link_is_not_followed(self):
         script = """mkdir -p shut .logs; echo x >shut/f; echo x >tool; echo x >.logs/forged
                     chmod 4755 tool; chmod 0 shut/f shut; ln -s /usr/bin/ls link; mkfifo fifo"""
         result = self.run_ok(bash(script, allow=["mkdir", "chmod", "ln", "mkfifo"]))
         executable = {entry["path"]: entry["executable"] for entry in result["artifacts"]}
         self.assertEqual(executable, {"shut/f": False, "tool": True})
-        self.assertEqual(paths(result["payload"]["skipped"]), [".logs", "fifo", "link"])
+        self.assertEqual(paths(result["payload"]["skipped"]), [".logs", "fifo"])
+        self.assertEqual(result["artifacts"][1]["mode"], 0o755)
+        self.assert_result(result["payload"]["nodes"][0], path="link", target="/usr/bin/ls")
 
     @host_only
     def test_outputs_narrow_what_is_collected(self):
@@ -221,13 +240,47 @@ class Operations(Scenario):
         self.run_ok(bash(script, allow=["mkdir"], outputs=[]), artifacts=[])
 
     @host_only
-    def test_a_clash_stores_no_output_but_keeps_the_logs(self):
+    def test_an_output_replaces_a_file_or_a_folder_but_a_write_does_not(self):
         api, run = self.supervisor, fresh("run")
-        api.upload(run, "name/file", b"x")
-        result = api.run(bash(": >name; : >other; echo why >../logs/log", run=run, id="op"))
-        self.assert_result(result, status="error")
-        self.assertIn("`name`", result["message"])
-        self.assertEqual(paths(api.artifacts(run)), [".logs/op/log", "name/file"])
+        for name in ("was-folder/deep/file", "was-file", "merged/old"):
+            api.upload(run, name, b"x")
+        script = "mkdir was-file merged; : >was-file/new; : >was-folder; : >merged/new"
+        self.run_ok(bash(script, allow=["mkdir"], run=run))
+        expected = ["merged/new", "merged/old", "was-file/new", "was-folder"]
+        self.assertEqual(paths(api.artifacts(run)), expected)
+        result = api.run(artifact_write("merged", "x", run=run))
+        self.assert_result(result, status="error", reason="handler_failed")
+        self.assertIn("both a file and a folder", result["message"])
+        self.assertEqual(paths(api.artifacts(run)), expected)
+
+    @host_only
+    def test_an_output_in_the_way_of_a_stream_is_kept_aside(self):
+        for stream, script, aside in (
+            ("out/log", "echo mine >out", "out"),
+            ("out", "echo mine >out", "out"),
+            ("out", "mkdir out; echo mine >out/a", "out/a"),
+        ):
+            api, run = self.supervisor, fresh("run")
+            script += "; : >other; echo stream"
+            result = self.run_ok(bash(script, allow=["mkdir"], run=run, id="op", stdoutTo=stream))
+            self.assertEqual(paths(result["artifacts"]), [f".partial/op/{aside}", "other", stream])
+            [conflict] = result["payload"]["skipped"]
+            self.assert_result(conflict, path="out", reason="conflict")
+            self.assertEqual(api.download(run, stream), b"stream\n")
+            self.assertEqual(api.download(run, f".partial/op/{aside}"), b"mine\n")
+
+    @host_only
+    def test_a_timeout_keeps_its_outputs_apart_from_those_of_a_good_ending(self):
+        api, run = self.supervisor, fresh("run")
+        self.run_ok(bash("echo good >ckpt", run=run))
+        script = "echo late >ckpt; mkdir empty; sleep 300"
+        request = bash(script, allow=["mkdir", "sleep"], run=run, id="op", timeoutMs=2000)
+        result = api.run(request)
+        self.assert_result(result, status="timeout")
+        self.assertEqual(paths(result["artifacts"]), [".partial/op/ckpt"])
+        self.assertEqual(paths(result["payload"]["nodes"]), [".partial/op/empty"])
+        self.assertEqual(api.download(run, ".partial/op/ckpt"), b"late\n")
+        self.assertEqual(api.download(run, "ckpt"), b"good\n")
 
     @host_only
     def test_a_missing_input_is_denied_by_name(self):

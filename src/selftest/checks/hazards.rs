@@ -37,7 +37,7 @@ pub async fn in_output(battery: &Battery) -> Result<Vec<Finding>> {
         let steps = [step!(id, trap)].into_iter().chain((name == "symlink").then_some(in_logs));
         let finding = collected(battery, &id, steps.collect(), |result| match result.artifacts.first() {
             Some(file) => (false, format!("got through: {} was collected", file.path)),
-            None => (true, "left out and removed".to_owned()),
+            None => (true, "no file was collected through it".to_owned()),
         });
         findings.push(battery.seen_on_host(finding.await?));
     }

@@ -1,4 +1,5 @@
 mod artifacts;
+mod lifetime;
 mod state;
 mod workspace;
 
@@ -7,7 +8,9 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
+use super::index::Write;
 use super::*;
+use crate::wire::OpKey;
 
 struct Fixture {
     store: Store,
@@ -39,10 +42,19 @@ impl Fixture {
         staged
     }
 
-    fn put(&self, run_id: &str, files: &[(&str, &str)]) -> Result<Vec<Artifact>, StoreError> {
+    fn file(&self, name: &str, content: &str) -> Upload {
+        Upload::new(path(name), Content::File(self.staged(content)))
+    }
+
+    fn upload(&self, run_id: &str, name: &str, content: &str) -> Result<Item, StoreError> {
+        self.store.put_artifact(&run(run_id), self.file(name, content))
+    }
+
+    /// Stores files as an operation's outputs are stored.
+    fn put(&self, run_id: &str, files: &[(&str, &str)]) -> Committed {
         let mut batch = self.store.batch(&run(run_id));
-        files.iter().for_each(|(name, content)| batch.add(path(name), self.staged(content), false));
-        batch.commit()
+        files.iter().for_each(|(name, content)| batch.add(self.file(name, content), Replaces::AllInTheWay).unwrap());
+        batch.commit().unwrap()
     }
 
     fn get(&self, run_id: &str, name: &str) -> Result<String, StoreError> {
@@ -50,7 +62,12 @@ impl Fixture {
     }
 
     fn names(&self, run_id: &str) -> Vec<String> {
-        names(&self.store.list(&run(run_id), "").unwrap())
+        self.listed(Cursor::new(&run(run_id), None))
+    }
+
+    fn listed(&self, mut cursor: Cursor) -> Vec<String> {
+        let pages = std::iter::from_fn(|| Some(self.store.list(&mut cursor).unwrap()).filter(|page| !page.is_empty()));
+        pages.flatten().map(|item| item.path().to_string()).collect()
     }
 
     /// How many entries a folder of the fixture has.
@@ -66,15 +83,17 @@ impl Fixture {
 
     /// Moves every last use back in time.
     fn age(&self, seconds: i64) {
-        let sql = ["UPDATE runs SET used_ms = used_ms - ?", "UPDATE states SET used_ms = used_ms - ?"];
-        for sql in sql {
-            self.store.index.write(Write::Upkeep, |index| Ok(index.run(sql, [seconds * 1000])?)).unwrap();
-        }
+        let sql = "UPDATE runs SET used_ms = used_ms - ?";
+        self.store.index.write(Write::Upkeep, |index| Ok(index.run(sql, [seconds * 1000])?)).unwrap();
     }
 }
 
 fn run(id: &str) -> RunKey {
     RunKey::new("org".parse().unwrap(), id.parse().unwrap())
+}
+
+fn operation(id: &str) -> OpKey {
+    OpKey::new(run("r"), id.parse().unwrap())
 }
 
 fn path(text: &str) -> ArtifactPath {

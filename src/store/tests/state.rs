@@ -5,6 +5,7 @@ use parking_lot::Mutex;
 
 use super::*;
 use crate::policy::limits::Quota;
+use crate::wire::ListOptions;
 
 const QUOTA: Quota = Quota { bytes: 1 << 20, files: 100 };
 
@@ -37,20 +38,52 @@ impl StateHost for Recorder {
     }
 }
 
-fn state_folder(it: &Fixture, run_id: &str) -> PathBuf {
+pub fn state_folder(it: &Fixture, run_id: &str) -> PathBuf {
     let lease = it.store.lock_state(&run(run_id)).unwrap();
     lease.open(QUOTA).unwrap();
     lease.path()
 }
 
-fn put(it: &Fixture, name: &str, content: &str) -> Result<Artifact, StoreError> {
-    it.store.put_state_file(&run("r"), &path(name), it.staged(content), true)
+fn put(it: &Fixture, name: &str, content: &str) -> Result<Item, StoreError> {
+    it.store.put_in_state(&run("r"), Upload { executable: true, ..it.file(name, content) })
+}
+
+fn list(it: &Fixture, name: Option<&str>, hashes: bool) -> state_list::StateList {
+    it.store.list_state(&run("r"), &ListOptions { path: name.map(path), hashes: Some(hashes) }).unwrap()
+}
+
+#[test]
+fn an_operation_waits_for_a_request_in_progress() {
+    let it = Fixture::new();
+    let (request, is_done) = (it.store.states.take_turn(&run("r")).unwrap(), Mutex::new(false));
+    let lease = it.store.lock_state(&run("r")).unwrap();
+    std::thread::scope(|scope| {
+        let operation = scope.spawn(|| lease.open(QUOTA).map(|_| *is_done.lock()));
+        // Far more work than the operation would need.
+        (0..20).for_each(|_| drop(it.upload("other", "a", "").unwrap()));
+        *is_done.lock() = true;
+        drop(request);
+        assert!(operation.join().unwrap().unwrap());
+    });
+}
+
+#[test]
+fn a_narrowed_or_unhashed_listing_reads_nothing_else() {
+    let it = Fixture::new();
+    let folder = state_folder(&it, "r");
+    ["dir/sub/a", "dir/b", "dirt"].iter().for_each(|name| write(folder.join(name), "text"));
+    File::create(folder.join("sparse")).unwrap().set_len(1 << 40).unwrap();
+    let (one, sub, all) = (list(&it, Some("dir/b"), true), list(&it, Some("dir/sub"), true), list(&it, None, false));
+    assert_eq!([names(&one.artifacts), names(&sub.artifacts)], [["dir/b"], ["dir/sub/a"]]);
+    assert_eq!((one.nodes.len(), sub.nodes[0].path.as_str(), sub.skipped.len()), (0, "dir/sub", 0));
+    assert_eq!(all.unhashed.iter().map(|file| file.bytes).collect::<Vec<_>>(), [4, 4, 4, 1 << 40]);
+    assert_eq!((all.artifacts.len(), list(&it, Some("absent"), true).artifacts.len()), (0, 0));
 }
 
 #[test]
 fn one_operation_holds_a_state_and_shuts_out_the_routes() {
     let it = Fixture::new();
-    it.put("r", &[("kept", "")]).unwrap();
+    it.put("r", &[("kept", "")]);
     let lease = it.store.lock_state(&run("r")).unwrap();
     assert!(matches!(it.store.lock_state(&run("r")), Err(StoreError::Busy(_))));
     assert!(matches!(put(&it, "a", ""), Err(StoreError::Busy(_))));
@@ -88,7 +121,14 @@ fn no_route_follows_a_symlink() {
     }
     assert!(matches!(it.store.remove_state_entry(&run("r"), &path("dir/canary")), Err(StoreError::NotFound(_))));
     assert!(matches!(put(&it, "dir/canary", "dead"), Err(StoreError::Clash(_))));
-    assert_eq!(it.store.list_state(&run("r")).unwrap().0, []);
+    for name in [None, Some("dir"), Some("dir/canary")] {
+        assert_eq!(list(&it, name, true).artifacts, []);
+    }
+    let as_folder = |name| it.store.put_in_state(&run("r"), Upload::new(path(name), Content::Folder));
+    assert!(matches!(as_folder("dir/new"), Err(StoreError::Clash(_))));
+    symlink(&outside, folder.join("second")).unwrap();
+    as_folder("second").unwrap();
+    assert_eq!((folder.join("second").is_symlink(), fs::read_dir(&outside).unwrap().count()), (false, 1));
     put(&it, "file", "replaced").unwrap();
     it.store.remove_state_entry(&run("r"), &path("dir")).unwrap();
     assert_eq!(text(it.store.open_state_file(&run("r"), &path("file")).unwrap()), "replaced");
@@ -102,7 +142,7 @@ fn holes_and_fifos_are_not_read() {
     write(folder.join("dir/a"), "text");
     File::create(folder.join("sparse")).unwrap().set_len(1 << 40).unwrap();
     nix::unistd::mkfifo(&folder.join("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
-    let (files, skipped) = it.store.list_state(&run("r")).unwrap();
+    let state_list::StateList { artifacts: files, skipped, .. } = list(&it, None, true);
     assert_eq!((names(&files), skipped.len()), (vec!["dir/a".to_owned()], 2));
     assert!(it.store.open_state_file(&run("r"), &path("sparse")).is_err());
     assert!(it.store.open_state_file(&run("r"), &path("fifo")).is_err());
@@ -111,21 +151,10 @@ fn holes_and_fifos_are_not_read() {
 }
 
 #[test]
-fn a_state_expires_by_its_own_clock_but_not_while_it_is_held() {
-    let it = Fixture::with(StoreLimits { state_expire_seconds: 1000, ..StoreLimits::default() });
-    it.put("idle", &[("a", "")]).unwrap();
-    let (idle, held) = (state_folder(&it, "idle"), state_folder(&it, "held"));
-    let _lease = it.store.lock_state(&run("held")).unwrap();
-    it.age(2000);
-    assert!(it.store.expire().unwrap().as_secs() > 500);
-    assert_eq!((idle.exists(), held.exists(), it.names("idle").len()), (false, true, 1));
-}
-
-#[test]
 fn a_removal_that_a_crash_cut_short_is_finished_before_the_next_use() {
     let it = Fixture::new();
     put(&it, "old", "").unwrap();
-    it.store.index.write(Write::Removal, |index| Ok(index.run("UPDATE states SET used_ms = 0", [])?)).unwrap();
+    it.store.index.write(Write::Removal, |index| Ok(index.run("UPDATE states SET is_deleted = 1", [])?)).unwrap();
     let it = it.reopen();
     it.store.touch(&run("r"));
     assert_eq!(fs::read_dir(state_folder(&it, "r")).unwrap().count(), 0);
