@@ -101,7 +101,9 @@ class Faults(Scenario):
             self.assert_ok(supervisor.run(exec_argv(["true"])))
             return
         else:
-            self.assert_result(result, status="error", artifacts=result["artifacts"][:1])
+            self.assert_result(result, status="error")
+            listed = supervisor.artifacts(request["runId"])
+            self.assertEqual(result["artifacts"], [a for a in listed if request["id"] in a["path"]])
             self.assert_cleaned_up(result)
             self.assertTrue(result["message"])
             if step in BEFORE_GO:

@@ -83,7 +83,7 @@ class Cancel(Scenario):
         self.supervisor.cancel(second)
         self.assert_result(answers[1].result(), status="cancelled")
 
-    def test_by_id_alone_keeps_output_and_logs_but_no_artifact(self):
+    def test_by_id_alone_keeps_output_logs_and_partial_outputs(self):
         request = bash("echo a | tee out ../logs/log; sleep 600", allow=["sleep", "tee"])
         answer = self.supervisor.submit(request)
         self.supervisor.wait_for_program("sleep")
@@ -92,7 +92,7 @@ class Cancel(Scenario):
         self.assert_result(answer.result(), status="cancelled", stdout="a\n")
         self.assertIn(self.supervisor.cancel(request), ("cancelled", "finished"))
         stored = [artifact["path"] for artifact in self.supervisor.artifacts(request["runId"])]
-        self.assertEqual(stored, [f".logs/{request['id']}/log"])
+        self.assertEqual(stored, [f".logs/{request['id']}/log", f".partial/{request['id']}/out"])
 
 
 @host_only

@@ -67,7 +67,7 @@ class Redirection(Scenario):
         self.assert_ok(result, stdout="original")
         self.assertEqual(api.download(run, "in"), b"original")
         self.run_ok(
-            exec_argv(["stat", "-c", "%a", "../input/in"], run=run, inputs=["in"]), stdout="444\n"
+            exec_argv(["stat", "-c", "%a", "../input/in"], run=run, inputs=["in"]), stdout="644\n"
         )
 
     @host_only
@@ -79,14 +79,15 @@ class Redirection(Scenario):
             self.assert_result(result, status="denied", reason="artifact_not_found")
 
     @host_only
-    def test_a_redirected_stream_is_kept_after_a_cancel_and_an_output_is_not(self):
+    def test_a_redirected_stream_is_kept_in_its_place_after_a_cancel(self):
         api, run = self.supervisor, fresh("run")
         dispatch = bash("echo so far; : >made; sleep 300", allow=["sleep"], run=run, stdoutTo="out")
         result = api.submit(dispatch)
         api.wait_for_program("sleep")
         api.cancel(dispatch)
         self.assert_result(result.result(), status="cancelled", stdout=None, stderr="")
-        self.assertEqual([entry["path"] for entry in api.artifacts(run)], ["out"])
+        stored = [entry["path"] for entry in api.artifacts(run)]
+        self.assertEqual(stored, [f".partial/{dispatch['id']}/made", "out"])
         self.assertEqual(api.download(run, "out"), b"so far\n")
 
     def test_the_output_quota_bounds_a_redirected_stream(self):

@@ -92,7 +92,7 @@ class Rows:
     def test_store_full(self):
         request = bash("for i in {1..60}; do : >$i; done")
         self.ends(request, "error", "store_full")
-        self.assertEqual(self.supervisor.artifacts(request["runId"]), [], "all or none")
+        self.assertEqual(len(self.supervisor.artifacts(request["runId"])), 50, "all that fit")
 
     @guest_only
     def test_memory(self):
@@ -172,9 +172,10 @@ class Evidence(Scenario):
             inputsHash=sha256(canonical([{"path": "in", "hash": sha256(b"data")}])),
             stdoutHash=sha256("é\n".encode()),
             stderrHash=sha256(b"\xff"),
-            artifacts=[{"path": "out", "bytes": 1, "hash": sha256(b"x"), "executable": False}],
             operationManifestHash=self.supervisor.get("/v1/sandbox/manifest").json["hash"],
         )
+        [made] = result["artifacts"]
+        self.assert_result(made, path="out", bytes=1, hash=sha256(b"x"), executable=False)
         with open(result["bwrapPath"], "rb") as bwrap:
             self.assertEqual(result["bwrapHash"], sha256(bwrap.read()))
         keys = self.supervisor.get("/v1/sandbox/keys").json["keys"]
