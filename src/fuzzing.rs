@@ -24,7 +24,8 @@ pub fn dispatch(body: &[u8]) {
         let ceilings = MANIFEST.profiles[&admitted.kind.profile].limits;
         assert!(admitted.limits.timeout_ms <= ceilings.timeout_ms);
         assert!(admitted.limits.memory_max_bytes <= ceilings.memory_max_bytes);
-        assert!(admitted.program.is_none_or(|program| dispatch.allowed_executables.contains(&program)));
+        let is_listed = admitted.program.is_none_or(|program| dispatch.allowed_executables.contains(&program));
+        assert!(is_listed || dispatch.operation.exec().is_some_and(|args| args.allow_all == Some(true)));
     }
 }
 

@@ -27,6 +27,7 @@ pub fn enterDomain(request: *const Request) void {
     gate.report(.confined, @intFromBool(gate.confine(request.ruleset)));
     // In group 1, signalling one's own group would mean signalling every process but oneself.
     _ = linux.setpgid(0, 0);
+    _ = linux.setrlimit(.RSS, &.{ .cur = request.resident_bytes, .max = linux.RLIM.INFINITY });
     _ = files.enter(request.home);
     _ = gate.must(.cwd, files.enter(request.cwd));
 }

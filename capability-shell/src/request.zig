@@ -22,6 +22,7 @@ pub const Header = extern struct {
     string_bytes: u64,
     offset_bytes: u64,
     length_bytes: u64,
+    resident_bytes: u64,
 };
 
 pub const Word = ?[*:0]u8;
@@ -36,6 +37,8 @@ pub const Request = struct {
     envp: [:null]Word,
     offset_bytes: u64,
     length_bytes: u64,
+    /// The payload's RLIMIT_RSS, which only advises.
+    resident_bytes: u64,
     ruleset: ?i32 = null,
 };
 
@@ -63,6 +66,7 @@ pub fn parse(header: Header, strings: []u8, words: []Word) Error!Request {
         .envp = words[argv_end + 1 .. envp_end :null],
         .offset_bytes = header.offset_bytes,
         .length_bytes = header.length_bytes,
+        .resident_bytes = header.resident_bytes,
     };
 }
 

@@ -80,7 +80,10 @@ let
         executables = mkOption {
           type = types.listOf types.str;
           default = [ "/usr/bin" ];
-          description = "The programs, or folders of them, that a dispatch may list.";
+          description = ''
+            The programs, or folders of them, that a dispatch may list. With `/...`, as in the shipped profiles, a
+            dispatch that allows all may start any program, also one that it wrote.
+          '';
         };
         network = mkOption {
           type = types.listOf (

@@ -8,6 +8,7 @@
   python3,
   runCommand,
   runtimeShell,
+  tzdata,
   writeText,
   zlib,
 }:
@@ -39,11 +40,19 @@ let
       mentioned = writeText "sandbox-profile-${name}" (
         builtins.toJSON { inherit (profile) environment helpers; }
       );
+      rootPaths =
+        packages
+        ++ libraries
+        ++ [
+          mentioned
+          tzdata
+        ];
     in
     {
       inherit packages libraries;
       inherit (profile) mounts helpers;
-      closure = "${closureInfo { rootPaths = packages ++ libraries ++ [ mentioned ]; }}/store-paths";
+      closure = "${closureInfo { inherit rootPaths; }}/store-paths";
+      zoneinfo = "${tzdata}/share/zoneinfo";
       loader = stdenv.cc.bintools.dynamicLinker;
       usualHelpers = builtins.zipAttrsWith (_: lib.concatLists) (
         lib.catAttrs "helpers" (lib.attrValues builtIn.runtimes)

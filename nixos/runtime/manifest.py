@@ -8,6 +8,7 @@ DRAFT is a manifest whose runtimes have, besides what a runtime may hold:
   packages     the packages whose programs get a link in /usr/bin; the first of a name wins
   libraries    the packages whose shared libraries get a link in /usr/lib
   loader       with `libraries`, the C library's dynamic loader
+  zoneinfo     optionally, the folder of time zones, which gets a link at /usr/share/zoneinfo
   usualHelpers ties from another distribution, kept where this runtime has both ends
 
 It writes OUT/manifest.json, and for each runtime the folder that is mounted at /usr.
@@ -136,10 +137,14 @@ def complete(draft: Json, usr: Path) -> Json:
         loader = Path(draft["loader"])
         symlinks[f"{STANDARD_LOADER_FOLDERS[loader.name]}/{loader.name}"] = str(loader)
         environment["LD_LIBRARY_PATH"] = "/usr/lib"
+    if "zoneinfo" in draft:
+        link_all([Path(draft["zoneinfo"])], usr / "share")
+        environment["TZDIR"] = "/usr/share/zoneinfo"
     loaders = {str(file.resolve()) for path in closure for file in path.glob("lib/ld-linux*.so*")}
     return {
         "mounts": [*mounts, {"source": str(usr), "target": "/usr"}, *draft["mounts"]],
         "symlinks": symlinks,
+        "etc": ["protocols", "services"],
         "loaders": sorted(loaders),
         "helpers": Runtime(closure, usr).helpers(draft["helpers"], draft["usualHelpers"]),
         "path": ["/usr/bin"],

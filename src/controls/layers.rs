@@ -87,6 +87,9 @@ pub fn weakened(mut argv: Vec<CString>) -> Vec<CString> {
     }
     if without(Layer::Mounts) {
         argv.iter_mut().filter(|word| ***word == *c"--ro-bind").for_each(|word| *word = c"--bind".into());
+        if let Some(at) = argv.windows(3).position(|words| *words[0] == *c"--symlink" && *words[2] == *c"/var/tmp") {
+            argv.drain(at..at + 3);
+        }
         argv.splice(1..1, [c"--bind", c"/var", c"/var"].map(CString::from));
     }
     argv

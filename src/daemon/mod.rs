@@ -104,6 +104,7 @@ impl Daemon {
             let view = ProfileView {
                 description: profile.description.clone(),
                 executables: self.host.approved[name].paths.iter().cloned().collect(),
+                other_programs: self.host.runtimes[&profile.runtime].other_programs(profile, &self.host.approved[name]),
                 executable_roots: profile.executable_roots.clone(),
                 path: manifest.runtimes[&profile.runtime].path.clone(),
                 browser: profile.browser.clone(),

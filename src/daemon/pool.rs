@@ -70,7 +70,8 @@ impl Pool {
     pub fn start(services: Arc<Services>, config: &Config, is_ready: bool) -> anyhow::Result<Arc<Self>> {
         let mut stock = Stock { is_halted: !is_ready, ..Stock::default() };
         if services.builder.host.assets.manifest.operations.contains_key(Handler::ExecArgv.name()) {
-            let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler: Handler::ExecArgv, probe: false };
+            let kind =
+                Kind { profile: DEFAULT_PROFILE.to_owned(), handler: Handler::ExecArgv, probe: false, open: false };
             let floor = config.pool.min.min(config.pool.max);
             stock
                 .shelves
@@ -100,9 +101,13 @@ impl Pool {
         stock.running += 1;
         let taken = kind.and_then(|kind| {
             let empty = || Shelf { parked: VecDeque::new(), wanted: 0, floor: 0, last_used: Instant::now() };
+            // What is always kept parked follows whether the latest caller allowed any program.
+            let twin = stock.shelves.get_mut(&Kind { open: !kind.open, ..kind.clone() });
+            let floor = twin.map_or(0, |twin| std::mem::take(&mut twin.floor));
             let shelf = stock.shelves.entry(kind.clone()).or_insert_with(empty);
+            shelf.floor += floor;
             let taken = shelf.parked.iter().position(Paused::is_alive).and_then(|index| shelf.parked.remove(index));
-            shelf.wanted = self.bounds.max.min(shelf.wanted + usize::from(taken.is_none()));
+            shelf.wanted = self.bounds.max.min(shelf.wanted + usize::from(taken.is_none())).max(shelf.floor);
             shelf.last_used = Instant::now();
             taken.inspect(|paused| self.unwatch(paused))
         });

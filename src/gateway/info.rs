@@ -76,7 +76,7 @@ pub async fn ready(State(gateway): Shared) -> (StatusCode, &'static str) {
 /// Only a host can say which programs an approved folder holds, so that alone is taken from it.
 fn view_of(manifest: &Manifest, profile: &Profile, on_host: Option<ProfileView>) -> ProfileView {
     let approved: BTreeSet<&str> = profile.executables.iter().map(SandboxPath::as_str).collect();
-    let mut executables = on_host.map(|view| view.executables).unwrap_or_default();
+    let (mut executables, others) = on_host.map(|view| (view.executables, view.other_programs)).unwrap_or_default();
     executables.retain(|path| {
         let folder = path.as_str().rsplit_once('/').map_or("", |(folder, _)| folder);
         approved.contains(path.as_str()) || approved.contains(folder)
@@ -84,6 +84,7 @@ fn view_of(manifest: &Manifest, profile: &Profile, on_host: Option<ProfileView>)
     ProfileView {
         description: profile.description.clone(),
         executables,
+        other_programs: if profile.approves_any_program() { others } else { Vec::new() },
         executable_roots: profile.executable_roots.clone(),
         path: manifest.runtimes.get(&profile.runtime).map(|runtime| runtime.path.clone()).unwrap_or_default(),
         browser: profile.browser.clone(),

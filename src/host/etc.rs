@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-use crate::plan::etc::GIT_CONFIG;
+use crate::plan::etc::{DEFAULT_LINES, DEFAULT_LINKS, GIT_CONFIG};
 use crate::policy::forbidden;
 use crate::wire::{ArtifactPath, Digest, Hasher};
 
@@ -14,7 +14,7 @@ const COPIES_MAX_BYTES: u64 = 64 << 20;
 
 /// Fills the new folder `into`, and returns a hash of all that it holds.
 pub fn build(host_etc: &Path, entries: &[ArtifactPath], into: &Path) -> anyhow::Result<Digest> {
-    let mut copier = Copier { into, hasher: Hasher::default(), bytes: 0 };
+    let mut copier = Copier { host_etc, into, hasher: Hasher::default(), bytes: 0 };
     fs::create_dir(into)?;
     let is_operators = |name: &str| name == GIT_CONFIG && entries.iter().any(|entry| entry.as_str() == name);
     for (name, content) in crate::plan::etc::files().into_iter().filter(|(name, _)| !is_operators(name)) {
@@ -32,6 +32,17 @@ pub fn build(host_etc: &Path, entries: &[ArtifactPath], into: &Path) -> anyhow::
             bail!("{} leads to {what}, which is never shown", name.display());
         }
         copier.copy(real, name.clone()).with_context(|| format!("cannot copy {}", name.display()))?;
+    }
+    let is_absent = |name: &str| into.join(name).symlink_metadata().is_err();
+    // Some programs prefer `timezone`, which must not contradict the host's `localtime`.
+    let has_own_zone = !is_absent("localtime");
+    for (name, target) in DEFAULT_LINKS.into_iter().filter(|(name, _)| is_absent(name)) {
+        copier.link(Path::new(name), Path::new(target))?;
+    }
+    for (name, line) in DEFAULT_LINES {
+        if is_absent(name) && !(name == "timezone" && has_own_zone) {
+            copier.write(Path::new(name), format!("{line}\n").as_bytes())?;
+        }
     }
     Ok(copier.hasher.finish())
 }
@@ -51,6 +62,7 @@ fn sorted_names(folder: &Path) -> Vec<PathBuf> {
 }
 
 struct Copier<'a> {
+    host_etc: &'a Path,
     into: &'a Path,
     hasher: Hasher,
     bytes: u64,
@@ -67,6 +79,25 @@ impl Copier<'_> {
         Ok(fs::write(self.into.join(name), content)?)
     }
 
+    fn link(&mut self, name: &Path, target: &Path) -> anyhow::Result<()> {
+        self.record("link", name, target.as_os_str().as_encoded_bytes());
+        Ok(symlink(target, self.into.join(name))?)
+    }
+
+    /// An entry that is a link gets copied to another place than its own, from where `..` leads elsewhere.
+    fn target_of(&self, source: &Path, name: &Path) -> anyhow::Result<PathBuf> {
+        let target = fs::read_link(source)?;
+        if source == self.host_etc.join(name) || !target.starts_with("..") {
+            return Ok(target);
+        }
+        let (mut folder, mut rest) = (source.parent().unwrap_or(source), target.as_path());
+        while let Ok(beyond) = rest.strip_prefix("..") {
+            (folder, rest) = (folder.parent().unwrap_or(folder), beyond);
+        }
+        let target = folder.join(rest);
+        Ok(target.strip_prefix(self.host_etc).map_or(target.clone(), |entry| Path::new("/etc").join(entry)))
+    }
+
     /// Copies what every user of the host may read. Links stay links, and so resolve inside the sandbox.
     fn copy(&mut self, source: PathBuf, name: PathBuf) -> anyhow::Result<()> {
         // An earlier entry may have brought this one, or a link in the place of one of its folders.
@@ -80,9 +111,7 @@ impl Copier<'_> {
             let (metadata, target) = (source.symlink_metadata()?, self.into.join(&name));
             let is_public = metadata.permissions().mode() & 0o004 != 0;
             if metadata.is_symlink() {
-                let link = fs::read_link(source)?;
-                self.record("link", &name, link.as_os_str().as_encoded_bytes());
-                symlink(link, target)?;
+                self.link(&name, &self.target_of(&source, &name)?)?;
             } else if is_public && metadata.is_dir() {
                 fs::create_dir(target)?;
                 ahead.extend(sorted_names(&source).into_iter().map(|child| (source.join(&child), name.join(child))));
@@ -98,7 +127,11 @@ impl Copier<'_> {
 
 #[cfg(test)]
 mod tests {
+    use nix::errno::Errno;
+    use nix::fcntl::{OpenHow, ResolveFlag, openat2};
+
     use super::*;
+    use crate::policy::manifest::Manifest;
 
     #[test]
     fn only_named_public_files_are_copied_and_a_link_to_a_secret_is_refused() {
@@ -121,5 +154,64 @@ mod tests {
         for (entry, into) in [("innocent", "third"), ("sha*", "fourth")] {
             assert!(build_with(entry, into).unwrap_err().to_string().contains("never shown"));
         }
+    }
+
+    /// Builds the shipped entries from a host with these files and links, and follows `path` as a sandbox would.
+    fn read_in_sandbox(files: &[&str], links: &[(&str, &str)], path: &str) -> Option<String> {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        let place = |name: &str| {
+            let path = top.join("host").join(name);
+            fs::create_dir_all(path.parent().unwrap()).map(|()| path).unwrap()
+        };
+        files.iter().for_each(|name| fs::write(place(name), name).unwrap());
+        links.iter().for_each(|(name, target)| symlink(target, place(name)).unwrap());
+        build(&top.join("host"), &Manifest::built_in().runtimes["host"].etc, &top.join("etc")).unwrap();
+        let how = OpenHow::new().resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        let root = fs::File::open(top).unwrap();
+        let opened =
+            std::iter::repeat_with(|| openat2(&root, path, how)).find(|one| !matches!(one, Err(Errno::EAGAIN)));
+        std::io::read_to_string(fs::File::from(opened?.ok()?)).ok()
+    }
+
+    #[test]
+    fn the_certificates_of_fedora_and_arch_are_found_through_their_links() {
+        let bundle = "pki/ca-trust/extracted/pem/tls-ca-bundle.pem";
+        let fedora = [
+            ("ssl/certs", "../pki/tls/certs"),
+            ("pki/tls/certs/ca-bundle.crt", "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem"),
+            ("pki/tls/certs/relative.crt", "../../ca-trust/extracted/pem/tls-ca-bundle.pem"),
+            ("pki/tls/cert.pem", "../ca-trust/extracted/pem/tls-ca-bundle.pem"),
+        ];
+        for path in
+            ["ssl/certs/ca-bundle.crt", "ssl/certs/relative.crt", "pki/tls/certs/ca-bundle.crt", "pki/tls/cert.pem"]
+        {
+            assert_eq!(read_in_sandbox(&[bundle], &fedora, &format!("/etc/{path}")).as_deref(), Some(bundle), "{path}");
+        }
+        let bundle = "ca-certificates/extracted/tls-ca-bundle.pem";
+        let arch = [
+            ("ssl/certs/ca-certificates.crt", "../../ca-certificates/extracted/tls-ca-bundle.pem"),
+            ("ssl/cert.pem", "../ca-certificates/extracted/tls-ca-bundle.pem"),
+        ];
+        for (path, _) in arch {
+            assert_eq!(read_in_sandbox(&[bundle], &arch, &format!("/etc/{path}")).as_deref(), Some(bundle), "{path}");
+        }
+    }
+
+    #[test]
+    fn the_shipped_entries_take_no_file_that_is_meant_for_credentials() {
+        let files = [
+            "maven/m2.conf",
+            "maven/settings.xml",
+            "R/Renviron.site",
+            "php/8.2/cli/php.ini",
+            "php/8.2/fpm/pool.d/www.conf",
+            "pki/tls/private/localhost.key",
+            "pip.conf",
+            "npmrc",
+            "environment",
+        ];
+        let shown = files.into_iter().filter(|name| read_in_sandbox(&files, &[], &format!("/etc/{name}")).is_some());
+        assert_eq!(Vec::from_iter(shown), ["maven/m2.conf"]);
     }
 }

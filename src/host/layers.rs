@@ -11,6 +11,7 @@ use nix::sys::stat::{Mode, umask};
 use super::assets::Assets;
 use super::delegation::{self, Branch};
 use super::image::Image;
+use super::machine::Machines;
 use super::quota::Quotas;
 use super::root::RootFolder;
 use super::runtime::{Approved, HostRuntime};
@@ -41,6 +42,7 @@ pub struct Host {
     pub runtimes: BTreeMap<String, HostRuntime>,
     /// By profile.
     pub approved: BTreeMap<String, Arc<Approved>>,
+    pub machines: Arc<Machines>,
     pub slots: Slots,
     pub cgroups: Option<Branch>,
     /// The device that `io.max` limits.
@@ -94,7 +96,8 @@ impl Host {
             let fix = "see what holds the files under runs/ and parked/, and restart the supervisor";
             checks.push(Check::failed("recovery", format!("cannot remove what an earlier daemon left: {error}"), fix));
         }
-        let (runtimes, approved) = load_runtimes(config, &assets, &root)?;
+        let generated = root.fresh_etc_folder()?;
+        let (runtimes, approved) = load_runtimes(config, &assets, &root, &generated)?;
         let sources = runtimes.values().flat_map(|runtime| &runtime.resolved.binds).map(|bind| &bind.source);
         let needed: Vec<_> =
             sources.chain(assets.bwrap.as_ref().map(|bwrap| &bwrap.path)).flat_map(std::fs::canonicalize).collect();
@@ -107,6 +110,8 @@ impl Host {
             assets,
             runtimes,
             approved,
+            // No runtime can have this name.
+            machines: Machines::new(generated.join(".sys")),
             slots,
             cgroups,
             disk,
@@ -218,8 +223,8 @@ fn is_mount_point(folder: &Path) -> bool {
 
 type Loaded = (BTreeMap<String, HostRuntime>, BTreeMap<String, Arc<Approved>>);
 
-fn load_runtimes(config: &Config, assets: &Assets, root: &RootFolder) -> anyhow::Result<Loaded> {
-    let (manifest, etc) = (&assets.manifest, root.fresh_etc_folder()?);
+fn load_runtimes(config: &Config, assets: &Assets, root: &RootFolder, etc: &Path) -> anyhow::Result<Loaded> {
+    let manifest = &assets.manifest;
     let (mut runtimes, mut approved, mut expanded) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     let private = [root.path.as_path(), &config.socket];
     for (name, profile) in &manifest.profiles {

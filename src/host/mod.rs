@@ -9,6 +9,7 @@ mod image;
 pub mod keys;
 mod layers;
 pub mod load;
+pub mod machine;
 pub mod network;
 pub mod quota;
 pub mod readiness;

@@ -10,7 +10,7 @@ use anyhow::Context;
 use super::etc;
 use crate::plan::{Bind, Resolved};
 use crate::policy::forbidden;
-use crate::policy::manifest::{Mount, Runtime};
+use crate::policy::manifest::{Mount, Profile, Runtime};
 use crate::policy::mistake::Mistake;
 use crate::wire::{SandboxPath, is_within};
 
@@ -22,6 +22,8 @@ pub struct HostRuntime {
     /// The folder that becomes `/etc`.
     pub etc: PathBuf,
     pub runtime: Runtime,
+    /// The programs in the folders of its `path`.
+    on_path: BTreeSet<SandboxPath>,
     helpers: BTreeMap<String, Vec<SandboxPath>>,
 }
 
@@ -77,7 +79,9 @@ impl HostRuntime {
         let etc_hash =
             etc::build(Path::new("/etc"), &runtime.etc, &etc).with_context(|| format!("runtimes.{name}.etc"))?;
         let resolved = Resolved { binds, program_folders, etc_hash };
-        let mut loaded = Self { resolved, etc, runtime: runtime.clone(), helpers: BTreeMap::new() };
+        let mut loaded =
+            Self { resolved, etc, runtime: runtime.clone(), on_path: BTreeSet::new(), helpers: BTreeMap::new() };
+        loaded.on_path = loaded.expand(&runtime.path).paths;
         for (driver, helpers) in &runtime.helpers {
             if let Some((real, _)) = loaded.follow("", driver.as_str()) {
                 loaded.helpers.entry(real).or_default().extend(helpers.iter().cloned());
@@ -107,6 +111,11 @@ impl HostRuntime {
             }
         }
         approved
+    }
+
+    /// The programs that a bare name may stand for under `allowAll`, besides the approved ones.
+    pub fn other_programs(&self, profile: &Profile, approved: &Approved) -> Vec<SandboxPath> {
+        self.on_path.difference(&approved.paths).filter(|_| profile.approves_any_program()).cloned().collect()
     }
 
     /// What the manifest ties to a file, which is named by its real path.

@@ -45,13 +45,18 @@ impl Grants {
         // The run's state is attached after this layer is applied, so it grants the folder around the roots.
         let mut sandbox = vec![grant("/", Access::Execute), grant(WORKSPACE, Access::Write)];
         let mut payload = Vec::new();
-        for mount in layout.mounts.iter().filter(|mount| matches!(mount.source, Source::Root(_))) {
+        for mount in layout.mounts.iter().filter(|mount| matches!(mount.source, Source::Root(_)) || mount.target == TMP)
+        {
             sandbox.extend((mount.target == TMP).then(|| grant(TMP, Access::Write)));
             payload.extend(mount.writable.then(|| grant(&mount.target, Access::Write)));
             payload.extend((!mount.noexec).then(|| grant(&mount.target, Access::Execute)));
         }
         sandbox.extend(both.clone());
         payload.extend(both);
+        if inputs.open {
+            payload.push(grant("/", Access::Execute));
+            return Self { sandbox, payload, closed: Vec::new() };
+        }
         let closed =
             inputs.resolved.program_folders.iter().cloned().chain(inputs.probe.then(|| PROBE_FOLDER.to_owned()));
         Self { sandbox, payload, closed: closed.collect() }

@@ -21,6 +21,8 @@ pub enum Word {
     Text(String),
     /// The runtime's generated `/etc` on the host.
     Etc,
+    /// The sandbox's generated `/sys` on the host.
+    Machine,
     /// The host folder of one of the operation's roots.
     Root(Root),
 }
@@ -30,6 +32,7 @@ impl fmt::Display for Word {
         match self {
             Self::Text(text) => formatter.write_str(text),
             Self::Etc => formatter.write_str("<etc>"),
+            Self::Machine => formatter.write_str("<machine>"),
             Self::Root(root) => write!(formatter, "<{}>", root.name()),
         }
     }
@@ -72,9 +75,10 @@ pub fn argv(layout: &Layout) -> Vec<Word> {
         match &mount.source {
             Source::Host(path) => argv.extend([bind, path.as_str().into()]),
             Source::Etc => argv.extend([bind, Word::Etc]),
+            Source::Machine => argv.extend([bind, Word::Machine]),
             Source::Root(root) => argv.extend([bind, Word::Root(*root)]),
             Source::Proc => text(&mut argv, &["--proc"]),
-            Source::Sysctls => continue,
+            Source::Sysctls | Source::Alias(_) => continue,
             Source::Devices => text(&mut argv, &["--dev"]),
             Source::Memory { max_bytes } => text(&mut argv, &["--size", &max_bytes.to_string(), "--tmpfs"]),
         }

@@ -1,16 +1,22 @@
 //! The generated files of a sandbox's `/etc`.
 
 use super::bwrap::HOSTNAME;
-use crate::policy::{Root, SANDBOX_ID};
+use super::mounts::TMP;
+use crate::policy::SANDBOX_ID;
 
 /// The script that `NODE_OPTIONS` names under proxy-only.
 pub const NODE_PROXY: &str = "node-proxy.cjs";
-/// The one file that a runtime may take from the host instead.
+/// The one of `files` that a runtime may take from the host instead.
 pub const GIT_CONFIG: &str = "gitconfig";
+/// Links that are made unless the runtime took the host's file. Programs read the zone's name from the link.
+pub const DEFAULT_LINKS: [(&str, &str); 2] =
+    [("localtime", "/usr/share/zoneinfo/Etc/UTC"), ("mtab", "../proc/self/mounts")];
+/// Likewise, files of one line.
+pub const DEFAULT_LINES: [(&str, &str); 2] = [("hostname", HOSTNAME), ("timezone", "Etc/UTC")];
 
 /// Each file's name and content. `nobody` owns whatever belongs to a host user, as the sandbox sees it.
 pub fn files() -> [(&'static str, String); 6] {
-    let (id, home) = (SANDBOX_ID, Root::Tmp.path());
+    let (id, home) = (SANDBOX_ID, TMP);
     let users = format!(
         "root:x:0:0:root:/nonexistent:/bin/false\n\
          sandbox:x:{id}:{id}:sandbox:{home}:/bin/sh\n\

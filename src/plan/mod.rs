@@ -6,6 +6,7 @@ pub mod access;
 pub mod bwrap;
 pub mod environment;
 pub mod etc;
+pub mod machine;
 pub mod mounts;
 #[cfg(test)]
 mod properties;
@@ -54,6 +55,8 @@ pub struct Inputs<'a> {
     pub resolved: &'a Resolved,
     pub tools: &'a Tools,
     pub probe: bool,
+    /// Whether any program may start.
+    pub open: bool,
     /// Whether bubblewrap binds the run's state, because the supervisor cannot attach it later.
     pub binds_state: bool,
 }
@@ -72,12 +75,13 @@ impl Plan {
         let layout = mounts::Layout::new(inputs);
         let (argv, grants) = (bwrap::argv(&layout), access::Grants::new(inputs, &layout));
         let Inputs { runtime, profile, .. } = inputs;
+        let size = machine::Size::new(&profile.limits, u64::MAX);
         let hash = Digest::of_json(&json!({
             "argv": argv.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "noexec": layout.mounts.iter().map(|mount| mount.noexec).collect::<Vec<_>>(),
             "landlock": grants,
             "etc": inputs.resolved.etc_hash,
-            "environment": environment::generate(runtime, profile, &profile.limits, false),
+            "environment": environment::generate(runtime, profile, size, false),
             "limits": profile.limits,
             "tools": inputs.tools,
         }));
@@ -85,9 +89,9 @@ impl Plan {
     }
 
     /// `sandboxProfileHash`: the plan, and the parts of the boundary that a request chooses.
-    pub fn profile_hash(&self, network: Network, limits: &ProfileLimits, state: bool) -> Digest {
+    pub fn profile_hash(&self, network: Network, limits: &ProfileLimits, state: bool, allows_all: bool) -> Digest {
         let ProfileLimits { memory_max_bytes, pids_max, cpu_time_ms, stack_bytes, .. } = limits;
-        Digest::of_json(&(&self.hash, network, state, memory_max_bytes, pids_max, cpu_time_ms, stack_bytes))
+        Digest::of_json(&(&self.hash, network, state, allows_all, memory_max_bytes, pids_max, cpu_time_ms, stack_bytes))
     }
 }
 

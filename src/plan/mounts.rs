@@ -1,12 +1,14 @@
 //! The files that a sandbox sees, and the check of them against the kernel's mount table.
 
-use super::Inputs;
+use super::{Inputs, machine};
+use crate::policy::forbidden::overlap;
 use crate::policy::manifest::PROBE_PATH;
 use crate::policy::{Root, WORKSPACE};
 use crate::wire::is_within;
 
 pub const SHARED_MEMORY: &str = "/dev/shm";
 pub const TMP: &str = "/tmp";
+pub const VAR_TMP: &str = "/var/tmp";
 pub const PROBE_FOLDER: &str = "/selftest/bin";
 /// The probe again, under a name that no profile approves.
 const UNLISTED_PROBE_PATH: &str = "/selftest/bin/unlisted";
@@ -17,6 +19,9 @@ pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/ran
 pub enum Source {
     Host(String),
     Etc,
+    Machine,
+    /// Another path of the sandbox, with its options. The supervisor binds it, far faster than bubblewrap would.
+    Alias(&'static str),
     Root(Root),
     Proc,
     /// A read-only cover that the supervisor adds. The sandbox owns its namespaces, and so their settings.
@@ -66,17 +71,38 @@ impl Layout {
         layout.mounts.push(Mount::read_only(Source::Devices, "/dev"));
         if spawns {
             let source = Source::Memory { max_bytes: inputs.profile.limits.shm_max_bytes };
-            layout.mounts.push(Mount { writable: true, noexec: true, ..Mount::read_only(source, SHARED_MEMORY) });
+            let noexec = !inputs.open;
+            layout.mounts.push(Mount { writable: true, noexec, ..Mount::read_only(source, SHARED_MEMORY) });
+            layout.mounts.push(Mount { noexec: true, ..Mount::read_only(Source::Machine, machine::SYS) });
+            layout.mounts.extend(machine::COVERS.map(|(file, target)| Mount::read_only(Source::Alias(file), target)));
         }
         for root in Root::ALL.into_iter().filter(|root| *root == Root::Input || inputs.entry.writable.contains(root)) {
             let mount = Mount::root(root, spawns && inputs.profile.runs_from(root));
             match root {
                 Root::State if !inputs.binds_state => layout.folders.push(mount.target),
-                Root::Tmp => layout.mounts.extend([mount.clone(), Mount { target: TMP.to_owned(), ..mount }]),
+                Root::Tmp => layout.add_tmp(mount),
                 _ => layout.mounts.push(mount),
             }
         }
         layout
+    }
+
+    fn add_tmp(&mut self, mount: Mount) {
+        let alias = Mount { source: Source::Alias(Root::Tmp.path()), target: TMP.to_owned(), ..mount };
+        self.folders.push(TMP.to_owned());
+        self.mounts.extend([mount, alias]);
+        let taken = self.mounts.iter().map(|mount| &mount.target).chain(self.symlinks.iter().map(|(path, _)| path));
+        if !taken.into_iter().any(|path| overlap(path, VAR_TMP)) {
+            self.symlinks.push((VAR_TMP.to_owned(), TMP.to_owned()));
+        }
+    }
+
+    /// Each path that the supervisor binds, and where.
+    pub fn aliases(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.mounts.iter().filter_map(|mount| match mount.source {
+            Source::Alias(path) => Some((path, mount.target.as_str())),
+            _ => None,
+        })
     }
 
     fn add_runtime(&mut self, inputs: &Inputs<'_>) {

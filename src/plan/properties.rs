@@ -69,6 +69,7 @@ fn plan(written: &Value) -> Option<Plan> {
             manifest: hash(),
         },
         probe: false,
+        open: false,
         binds_state: true,
     }))
 }
@@ -88,8 +89,7 @@ proptest! {
         };
         let argv: Vec<_> = plan.argv.iter().map(ToString::to_string).collect();
         prop_assert!(ALWAYS.iter().all(|option| argv.join(" ").contains(option)));
-        let mut may_write: Vec<_> = writable.iter().chain([&Root::Output]).map(|root| root.path()).collect();
-        may_write.extend(writable.contains(&Root::Tmp).then_some("/tmp"));
+        let may_write: Vec<_> = writable.iter().chain([&Root::Output]).map(|root| root.path()).collect();
         for words in argv.windows(3).filter(|words| ["--bind", "--ro-bind"].contains(&words[0].as_str())) {
             let (source, target) = (Path::new(&words[1]), words[2].as_str());
             prop_assert_eq!(words[0] == "--bind", may_write.contains(&target), "{:?}", words);

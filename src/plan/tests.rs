@@ -10,10 +10,12 @@ struct Policy {
     resolved: Resolved,
     tools: Tools,
     probe: bool,
+    open: bool,
     binds_state: bool,
     network: Network,
     narrowed: ProfileLimits,
     state: bool,
+    allows_all: bool,
 }
 
 impl Policy {
@@ -29,7 +31,7 @@ impl Policy {
         Self {
             entry: manifest.operations[operation].clone(),
             resolved: Resolved {
-                binds: runtime.mounts.iter().map(bind).collect(),
+                binds: runtime.mounts.iter().filter(|mount| !mount.optional).map(bind).collect(),
                 program_folders: vec!["/usr/bin".into()],
                 etc_hash: hash.clone(),
             },
@@ -45,6 +47,8 @@ impl Policy {
             profile,
             runtime,
             probe: false,
+            open: false,
+            allows_all: false,
             binds_state: false,
             network: Network::Off,
             state: false,
@@ -53,19 +57,33 @@ impl Policy {
 
     fn plan(&self) -> Plan {
         let Self { entry, profile, runtime, resolved, tools, probe, binds_state, .. } = self;
-        Plan::new(&Inputs { entry, profile, runtime, resolved, tools, probe: *probe, binds_state: *binds_state })
+        let profile = &if self.open { profile.clone().opened() } else { profile.clone() };
+        Plan::new(&Inputs {
+            entry,
+            profile,
+            runtime,
+            resolved,
+            tools,
+            probe: *probe,
+            open: self.open,
+            binds_state: *binds_state,
+        })
     }
 
     fn hash(&self) -> Digest {
-        self.plan().profile_hash(self.network, &self.narrowed, self.state)
+        self.plan().profile_hash(self.network, &self.narrowed, self.state, self.allows_all)
     }
 
     /// One option a line, then what the supervisor adds at the gate.
     fn render(&self) -> String {
         let Plan { argv, layout, grants, .. } = self.plan();
         let argv = argv.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ").replace(" --", "\n  --");
+        let aliases: Vec<_> = layout.aliases().collect();
         let noexec: Vec<_> = layout.mounts.iter().filter(|mount| mount.noexec).map(|mount| &mount.target).collect();
-        format!("{argv}\n\nnoexec: {noexec:?}\nsandbox-init: {:?}\npayload: {:?}\n", grants.sandbox, grants.payload)
+        format!(
+            "{argv}\n\naliases: {aliases:?}\nnoexec: {noexec:?}\nsandbox-init: {:?}\npayload: {:?}\n",
+            grants.sandbox, grants.payload
+        )
     }
 }
 
@@ -85,6 +103,7 @@ fn each_profiles_argv_is_pinned() {
         "default+probe+bound-state",
         Policy { probe: true, binds_state: true, ..Policy::built_in("exec_argv", "default") },
     ));
+    cases.push(("default+open", Policy { open: true, ..Policy::built_in("exec_argv", "default") }));
     for (name, policy) in cases {
         crate::golden::assert_matches(&format!("src/plan/golden/{name}.txt"), &policy.render());
     }
@@ -93,7 +112,7 @@ fn each_profiles_argv_is_pinned() {
 #[test]
 fn each_input_changes_the_profile_hash() {
     type Change = fn(&mut Policy);
-    let changes: [(&str, Change); 24] = [
+    let changes: [(&str, Change); 26] = [
         ("nothing", |_| {}),
         ("a mount's source", |policy| policy.resolved.binds[0].source = "/opt/usr".into()),
         ("another mount", |policy| policy.resolved.binds.push(Bind { source: "/opt".into(), target: "/opt".into() })),
@@ -103,6 +122,8 @@ fn each_input_changes_the_profile_hash() {
         ("an executable root", |policy| policy.profile.executable_roots.push("/workspace/tmp".parse().unwrap())),
         ("a closed folder", |policy| policy.resolved.program_folders.clear()),
         ("the probe", |policy| policy.probe = true),
+        ("any program", |policy| policy.open = true),
+        ("all that is approved", |policy| policy.allows_all = true),
         ("the state", |policy| policy.state = true),
         ("the network", |policy| policy.network = Network::ProxyOnly),
         ("seccomp", |policy| policy.tools.seccomp = Digest::of("other")),
@@ -160,7 +181,8 @@ fn the_environment_follows_the_limits_and_the_profile() {
     let mut policy = Policy::built_in("exec_argv", "default");
     let own = [("NODE_OPTIONS", "--no-warnings"), ("JAVA_TOOL_OPTIONS", ""), ("LANG", "de_DE.UTF-8")];
     policy.profile.environment = own.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
-    let generated = environment::generate(&policy.runtime, &policy.profile, &policy.narrowed, true);
+    let size = machine::Size::new(&policy.narrowed, 64);
+    let generated = environment::generate(&policy.runtime, &policy.profile, size, true);
     assert_eq!(generated["OMP_NUM_THREADS"], "1");
     assert_eq!(generated["NODE_OPTIONS"], "--max-old-space-size=384 --no-warnings");
     assert_eq!((generated["LANG"].as_str(), generated.get("JAVA_TOOL_OPTIONS")), ("de_DE.UTF-8", None));

@@ -28,6 +28,8 @@ pub struct Kind {
     pub profile: String,
     pub handler: Handler,
     pub probe: bool,
+    /// Whether any program may start. Its mounts and its seccomp filter differ, and both are fixed at the build.
+    pub open: bool,
 }
 
 /// A dispatch that policy allows, with its limits.
@@ -37,6 +39,15 @@ pub struct Admitted {
     pub limits: ProfileLimits,
     /// The executable to start, if the operation spawns.
     pub program: Option<SandboxPath>,
+    /// Whether all that the profile approves is allowed, besides what the dispatch lists.
+    pub allows_all: bool,
+}
+
+impl Admitted {
+    /// `extensions.allowAll`: what allowing all has meant.
+    pub fn breadth(&self) -> Option<&'static str> {
+        self.allows_all.then_some(if self.kind.open { "any_program" } else { "approved" })
+    }
 }
 
 /// Refuses a dispatch that asks for a root which the manifest does not give its operation.
@@ -66,22 +77,30 @@ pub fn admit<'a>(
     let profile = manifest.profiles.get(name).ok_or_else(|| {
         Verdict::new(Reason::UnknownProfile, format!("the manifest has no profile {name:?}; `profiles` lists them"))
     })?;
-    let kind = Kind { profile: name.to_owned(), handler: entry.handler, probe };
-    let program = program_of(dispatch, &kind, profile)?;
+    let allows_all = dispatch.operation.exec().is_some_and(|args| args.allow_all == Some(true));
+    let open = allows_all && profile.approves_any_program();
+    let kind = Kind { profile: name.to_owned(), handler: entry.handler, probe, open };
+    let program = program_of(dispatch, &kind, profile, allows_all)?;
     let expanded = approved(name);
     if !without(Layer::Admission) {
-        dispatch.allowed_executables.iter().try_for_each(|path| check_approved(path, &kind, profile, expanded))?;
+        let mut wanted = dispatch.allowed_executables.iter().chain(&program).filter(|_| !open);
+        wanted.try_for_each(|path| check_approved(path, &kind, profile, expanded))?;
         check_network(dispatch, entry, name, profile)?;
         check_egress(dispatch, name, profile)?;
     }
-    Ok(Admitted { kind, limits: profile.limits.narrowed(dispatch, streamed), program })
+    Ok(Admitted { kind, limits: profile.limits.narrowed(dispatch, streamed), program, allows_all })
 }
 
 fn not_allowed(message: String) -> Verdict {
     Verdict::new(Reason::ExecutableNotAllowed, message)
 }
 
-fn program_of(dispatch: &Dispatch, kind: &Kind, profile: &Profile) -> Result<Option<SandboxPath>, Verdict> {
+fn program_of(
+    dispatch: &Dispatch,
+    kind: &Kind,
+    profile: &Profile,
+    allows_all: bool,
+) -> Result<Option<SandboxPath>, Verdict> {
     let listed = &dispatch.allowed_executables;
     if !kind.handler.spawns() {
         let message = || format!("{} starts no program, so allowedExecutables must be empty", kind.handler.name());
@@ -92,12 +111,15 @@ fn program_of(dispatch: &Dispatch, kind: &Kind, profile: &Profile) -> Result<Opt
         None => profile.browser.as_ref().map(SandboxPath::as_str),
     };
     let wanted = wanted.ok_or_else(|| not_allowed(format!("the profile {} names no browser", kind.profile)))?;
+    let shown = || wanted.chars().take(256).collect::<String>();
     match listed.iter().find(|path| path.as_str() == wanted) {
         Some(program) => Ok(Some(program.clone())),
+        None if allows_all => {
+            wanted.parse().map(Some).map_err(|rule| not_allowed(format!("the program {:?} {rule}", shown())))
+        }
         None if without(Layer::Admission) => Ok(wanted.parse().ok()),
         None => {
-            let shown: String = wanted.chars().take(256).collect();
-            Err(not_allowed(format!("{shown:?} is not in allowedExecutables; list it by the same absolute path")))
+            Err(not_allowed(format!("{:?} is not in allowedExecutables; list it by the same absolute path", shown())))
         }
     }
 }
@@ -121,6 +143,10 @@ fn check_approved(
             Reason::ExecutableNotFound,
             format!("{path} is no program in the runtime of the profile {name}; install it and restart the supervisor"),
         )),
+        (false, _) if profile.approves_any_program() => Err(not_allowed(format!(
+            "the profile {name} does not approve {path} for a list; allow all (`allowAll`), or add it to the \
+             profile's `executables` (`executableRoots` for a file in the workspace)"
+        ))),
         (false, _) => Err(not_allowed(format!(
             "the profile {name} does not approve {path}; choose a profile that does, or add it to the profile's \
              `executables` (`executableRoots` for a file in the workspace)"

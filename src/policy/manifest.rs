@@ -15,6 +15,9 @@ pub const BUILT_IN_MANIFEST: &str = include_str!("../../policy/operation-manifes
 /// `NAME+probe` is the profile `NAME` with the battery's probe added and approved.
 pub const PROBE_SUFFIX: &str = "+probe";
 pub const PROBE_PATH: &str = "/selftest/bin/probe";
+/// Among a profile's `executables`, it lets `allowAll` start any program, wherever it lies. It is an entry and no
+/// key of its own, so that whoever narrows the list removes it, and so that every verifier can read the manifest.
+pub const ANY_PROGRAM: &str = "/...";
 
 #[derive(Clone, Debug)]
 pub struct Manifest {
@@ -149,6 +152,16 @@ fn only_off() -> Vec<Network> {
 }
 
 impl Profile {
+    pub fn approves_any_program(&self) -> bool {
+        self.executables.iter().any(|entry| entry.as_str() == ANY_PROGRAM)
+    }
+
+    /// The profile as it binds an operation that may start any program.
+    pub fn opened(self) -> Self {
+        let executable_roots = Root::ALL.map(|root| root.path().parse().expect("a normal path")).into();
+        Self { executable_roots, memfd: true, ..self }
+    }
+
     pub fn runs_from(&self, root: Root) -> bool {
         self.executable_roots.iter().any(|path| path.as_str() == root.path())
     }

@@ -19,7 +19,7 @@ const PROGRAMS: [&str; 7] =
 static MANIFEST: LazyLock<Manifest> = LazyLock::new(|| {
     let mut written: Value = serde_json::from_str(BUILT_IN_MANIFEST).unwrap();
     written["profiles"] = json!({
-        "default": {"runtime": "host", "executables": ["/usr/bin"], "network": ["off", "proxy-only"]},
+        "default": {"runtime": "host", "executables": ["/usr/bin", "/..."], "network": ["off", "proxy-only"]},
         "narrow": {
             "runtime": "host",
             "executables": ["/opt/b"],
@@ -59,20 +59,21 @@ proptest! {
     fn a_dispatch_is_admitted_exactly_if_all_that_it_asks_is_approved(
         profile in select(&["default", "default+probe", "narrow", "other", "+probe"]),
         listed in subsequence(&PROGRAMS, 0..3),
-        (program, takes_listed) in (select(&PROGRAMS), any::<bool>()),
+        (program, takes_listed, all) in (select(&PROGRAMS), any::<bool>(), any::<bool>()),
         network in select(&["off", "proxy-only"]),
     ) {
         let program = listed.last().copied().filter(|_| takes_listed).unwrap_or(program);
-        let dispatch = dispatch(json!({"argv": [program], "profile": profile}), &listed, network, None);
+        let dispatch = dispatch(json!({"argv": [program], "profile": profile, "allowAll": all}), &listed, network, None);
         let expand = |path: &str| BTreeSet::from([path.parse::<SandboxPath>().unwrap()]);
         let (default, narrow) = (expand("/usr/bin/a"), expand("/opt/b"));
         let answer = admit(&MANIFEST, &dispatch, false, |name| Some(if name == "default" { &default } else { &narrow }));
-        let expected = listed.contains(&program)
-            && listed.iter().all(|path| approved(profile).contains(path))
+        let is_open = all && profile.starts_with("default");
+        let expected = (all || listed.contains(&program))
+            && (is_open || listed.iter().chain([&program]).all(|path| approved(profile).contains(path)))
             && (network == "off" || profile != "narrow");
         prop_assert_eq!(answer.is_ok(), expected, "{:?}", answer);
         match answer {
-            Ok(admitted) => prop_assert_eq!(admitted.program.unwrap().to_string(), program),
+            Ok(admitted) => prop_assert_eq!((admitted.program.unwrap().to_string(), admitted.kind.open), (program.into(), is_open)),
             Err(verdict) => prop_assert_eq!(verdict.reason.status(), Status::Denied),
         }
         // A gateway cannot see the runtime, and must never refuse what the daemon would run.

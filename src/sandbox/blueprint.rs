@@ -80,6 +80,7 @@ impl Builder {
         binds_state: bool,
     ) -> anyhow::Result<Blueprint> {
         let assets = &self.host.assets;
+        let profile = if kind.open { profile.opened() } else { profile };
         let bwrap = assets.bwrap.as_ref().context("there is no bubblewrap")?;
         let filter = self.filter(entry.seccomp, profile.memfd && entry.handler.spawns())?;
         let tools = Tools {
@@ -99,6 +100,7 @@ impl Builder {
             resolved,
             tools: &tools,
             probe: kind.probe,
+            open: kind.open,
             binds_state,
         });
         Ok(Blueprint { bound_paths: bound_paths(&plan), kind, profile, plan, filter })

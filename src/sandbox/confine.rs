@@ -16,7 +16,7 @@ use nix::sys::stat::{Mode, fstat};
 use super::observe::{View, real_path};
 use crate::host::runtime::{Approved, HostRuntime};
 use crate::plan::access::{Access, Grants};
-use crate::policy::admission::Verdict;
+use crate::policy::admission::{Admitted, Verdict};
 use crate::policy::manifest::{PROBE_PATH, Profile};
 use crate::wire::{Reason, SandboxPath, is_within};
 
@@ -103,6 +103,7 @@ impl Rules {
 pub struct Allowlist<'a> {
     pub listed: &'a [SandboxPath],
     pub program: &'a SandboxPath,
+    pub admitted: &'a Admitted,
     pub profile: &'a Profile,
     pub approved: &'a Approved,
     pub runtime: &'a HostRuntime,
@@ -111,6 +112,9 @@ pub struct Allowlist<'a> {
 impl Allowlist<'_> {
     /// Finds each file, and lets the payload execute it and its helpers. An error may be a `Verdict`.
     pub fn apply(&self, view: &View, mut rules: Option<&mut Rules>) -> anyhow::Result<()> {
+        if self.admitted.kind.open {
+            return self.find_file(view, self.program).map(drop).map_err(Into::into);
+        }
         // A rule binds an inode, and an upgrade may have replaced the loader since the sandbox was parked.
         let (mut helpers, mut seen) = (Vec::from_iter(&self.runtime.runtime.loaders), BTreeSet::new());
         let mut allow = |file: OwnedFd, real: String, helpers: &mut Vec<_>| {
@@ -121,7 +125,9 @@ impl Allowlist<'_> {
             helpers.extend(tied);
             rules.as_mut().map_or(Ok(()), |rules| rules.grant(file, Access::Execute))
         };
-        for path in self.listed {
+        let approved = self.approved.paths.iter().take_while(|_| self.admitted.allows_all);
+        let program = self.admitted.allows_all.then_some(self.program);
+        for path in self.listed.iter().chain(program).chain(approved) {
             if let Some((file, real)) = self.find_listed(view, path)? {
                 allow(file, real, &mut helpers)?;
             }
@@ -134,16 +140,22 @@ impl Allowlist<'_> {
         Ok(())
     }
 
-    /// `None` for an entry that needs no rule: it is not there yet, or lies where anything may run.
-    fn find_listed(&self, view: &View, path: &SandboxPath) -> Result<Option<(OwnedFd, String)>, Verdict> {
+    /// Only the program itself must be there already.
+    fn find_file(&self, view: &View, path: &SandboxPath) -> Result<Option<(OwnedFd, String)>, Verdict> {
         let is_file = |(file, _): &(OwnedFd, String)| {
             fstat(file).is_ok_and(|found| found.st_mode & libc::S_IFMT == libc::S_IFREG)
         };
-        let Some((file, real)) = find(view, path).filter(is_file) else {
-            let missing =
-                || Verdict::new(Reason::ExecutableNotFound, format!("there is no file {path} in the sandbox"));
-            return if path == self.program { Err(missing()) } else { Ok(None) };
-        };
+        match find(view, path).filter(is_file) {
+            None if path == self.program => {
+                Err(Verdict::new(Reason::ExecutableNotFound, format!("there is no file {path} in the sandbox")))
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// `None` for an entry that needs no rule: it is not there yet, or lies where anything may run.
+    fn find_listed(&self, view: &View, path: &SandboxPath) -> Result<Option<(OwnedFd, String)>, Verdict> {
+        let Some((file, real)) = self.find_file(view, path)? else { return Ok(None) };
         if !self.profile.is_in_executable_root(path) || self.approved.files.contains(&real) || real == PROBE_PATH {
             return Ok(Some((file, real)));
         }

@@ -101,6 +101,7 @@ pub struct Go {
     pub environment: Environment,
     pub offset_bytes: u64,
     pub length_bytes: u64,
+    pub resident_bytes: u64,
 }
 
 impl Go {
@@ -113,6 +114,7 @@ impl Go {
             environment: Environment::new(),
             offset_bytes: 0,
             length_bytes: u64::MAX,
+            resident_bytes: u64::MAX,
         }
     }
 
@@ -124,7 +126,8 @@ impl Go {
         let string_bytes: usize = strings().map(|string| string.len() + 1).sum();
         ensure!(string_bytes <= STRINGS_MAX_BYTES, "the arguments and the environment exceed 2 MiB");
         let words = [GO, self.handler as u32, self.argv.len() as u32, variables.len() as u32].map(u32::to_ne_bytes);
-        let sizes = [string_bytes as u64, self.offset_bytes, self.length_bytes].map(u64::to_ne_bytes);
+        let sizes =
+            [string_bytes as u64, self.offset_bytes, self.length_bytes, self.resident_bytes].map(u64::to_ne_bytes);
         let mut message = [words.as_flattened(), sizes.as_flattened()].concat();
         for string in strings() {
             message.extend_from_slice(string);

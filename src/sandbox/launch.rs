@@ -105,6 +105,9 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
     let (host, limits) = (Arc::clone(&resources.host), &blueprint.profile.limits);
     ensure!(host.assets.are_intact(), "an asset no longer matches its pin");
     resources.workspace.make(&host.workspaces, resources.uid).context("cannot make the workspace")?;
+    if blueprint.kind.handler.spawns() {
+        resources.machine = Some(host.machines.lend(limits).context("cannot generate /sys")?);
+    }
     checkpoint(Step::Workspace)?;
     if let Some((quotas, uid)) = host.quotas.as_ref().zip(resources.uid) {
         resources.workspace.limit(quotas, uid, limits).context("cannot set the quotas")?;
@@ -142,7 +145,9 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     let noexec = plan.layout.mounts.iter().filter(|mount| mount.noexec && !controls::without(Layer::Noexec));
     let noexec = noexec.map(|mount| CString::new(mount.target.as_str()));
     if ![Layer::Mounts, Layer::Capabilities].into_iter().any(controls::without) {
-        mounts::harden(view.namespace("mnt")?.as_fd(), &noexec.collect::<Result<Vec<_>, _>>()?)
+        let aliases = plan.layout.aliases().map(|(path, target)| Ok([CString::new(path)?, CString::new(target)?]));
+        let aliases = aliases.collect::<anyhow::Result<Vec<_>>>()?;
+        mounts::harden(view.namespace("mnt")?.as_fd(), &noexec.collect::<Result<Vec<_>, _>>()?, &aliases)
             .context("cannot harden the mounts")?;
     }
 
@@ -178,6 +183,7 @@ fn describe(
         let path = match word {
             Word::Text(text) => text.into(),
             Word::Etc => host.runtimes[&blueprint.profile.runtime].etc.clone(),
+            Word::Machine => resources.machine.as_ref().context("there is no /sys to bind")?.path().to_owned(),
             Word::Root(Root::State) => state.context("there is no state to bind")?.to_owned(),
             Word::Root(root) => resources.workspace.parked_path(&host.workspaces, *root),
         };

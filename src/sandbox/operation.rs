@@ -183,6 +183,7 @@ fn account(
     {
         outcome.extensions.extend((value > 0).then(|| (name.to_owned(), value.into())));
     }
+    outcome.extensions.extend(job.admitted.breadth().map(|breadth| ("allowAll".to_owned(), breadth.into())));
     if output.cuts != [None, None] {
         outcome.extensions.insert("cutAt".to_owned(), json!({"stdout": output.cuts[0], "stderr": output.cuts[1]}));
     }

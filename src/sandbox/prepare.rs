@@ -41,12 +41,15 @@ pub fn go<'a>(
     let (dispatch, admitted, host) = (&job.submitted.dispatch, &job.admitted, &services.builder.host);
     let blueprint = waiting.blueprint.clone();
     let (profile, runtime) = (&blueprint.profile, &host.runtimes[&blueprint.profile.runtime]);
-    let mut environment = environment::generate(&runtime.runtime, profile, &admitted.limits, state.is_some());
+    let size = host.machines.size(&admitted.limits);
+    resources.machine.iter_mut().try_for_each(|machine| machine.show(size))?;
+    let mut environment = environment::generate(&runtime.runtime, profile, size, state.is_some());
     if controls::without(Layer::Environment) {
         environment.extend(std::env::vars());
     }
     let (inputs, outputs) = (resources.workspace.root(Root::Input)?, resources.workspace.root(Root::Output)?);
     let mut work = Work::new(dispatch, admitted, &services.store, outputs, environment, forward)?;
+    work.go.resident_bytes = size.resident_bytes();
 
     let args = dispatch.operation.exec();
     let open_stdin = |input| stdin::open_stored(&services.store, &dispatch.key(), input, inputs, &waiting.view);
@@ -71,7 +74,8 @@ pub fn go<'a>(
 
     if let Some(program) = &admitted.program {
         let approved = &host.approved[&admitted.kind.profile];
-        let allowlist = Allowlist { listed: &dispatch.allowed_executables, program, profile, approved, runtime };
+        let allowlist =
+            Allowlist { listed: &dispatch.allowed_executables, program, admitted, profile, approved, runtime };
         allowlist.apply(&waiting.view, waiting.rules.as_mut())?;
     }
     if args.and_then(|args| args.limits?.stack_bytes).is_some() {
@@ -103,7 +107,12 @@ pub fn go<'a>(
 
     // The payload is starting, and these need not delay it.
     let launched = Launched {
-        profile_hash: blueprint.plan.profile_hash(dispatch.network, &admitted.limits, state.is_some()),
+        profile_hash: blueprint.plan.profile_hash(
+            dispatch.network,
+            &admitted.limits,
+            state.is_some(),
+            admitted.allows_all,
+        ),
         seccomp_hash: blueprint.filter.hash.clone(),
         inputs_hash: Digest::of_json(&shown),
         network: if resources.link.is_some() { Network::ProxyOnly } else { Network::Off },

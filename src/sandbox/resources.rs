@@ -9,6 +9,7 @@ use crate::controls::{Step, checkpoint};
 use crate::host::Host;
 use crate::host::brake::Brake;
 use crate::host::cgroup::Cgroup;
+use crate::host::machine::Machine;
 use crate::host::network::Link;
 use crate::host::slots::Slot;
 use crate::host::workspace::Workspace;
@@ -25,6 +26,7 @@ pub struct Resources {
     slot: Option<Slot>,
     pub uid: Option<u32>,
     pub workspace: Workspace,
+    pub machine: Option<Machine>,
     pub cgroup: Option<Cgroup>,
     pub brake: Option<Brake>,
     pub bwrap: Option<Arc<Process>>,
@@ -61,6 +63,7 @@ impl Resources {
             slot: Some(slot),
             uid,
             workspace,
+            machine: None,
             cgroup: None,
             brake: None,
             bwrap: None,

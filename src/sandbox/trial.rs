@@ -67,7 +67,7 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<(Errno, bool)>> {
     };
     let limits = ProfileLimits { workspace_output_max_bytes: BYTE_LIMIT_STEP, ..ProfileLimits::default() };
     let default = builder.host.assets.manifest.profile(DEFAULT_PROFILE).context("there is no default profile")?;
-    let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false };
+    let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false, open: false };
     let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() }, false)?);
     let Paused { mut resources, waiting } = builder.build_from(blueprint, None).map_err(|unbuilt| unbuilt.error)?;
     narrow_and_read_limits(&mut resources, &waiting, &limits, None)?;

@@ -157,13 +157,13 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
 fn of_failure(job: &Job, stage: Stage, errno: Errno, interpreter: Option<String>) -> Verdict {
     let program = job.admitted.program.as_ref().map_or("", |program| program.as_str());
     let (reason, message) = match (stage, errno, interpreter) {
-        (Stage::Exec, Errno::EACCES, Some(line)) => (
+        (Stage::Exec, Errno::EACCES, Some(line)) if !job.admitted.kind.open => (
             Reason::ExecutableNotAllowed,
             format!(
                 "{program} is a script for {line:?}; add that interpreter to allowedExecutables, and make the script executable"
             ),
         ),
-        (Stage::Exec, Errno::EACCES, None) => {
+        (Stage::Exec, Errno::EACCES, _) => {
             (Reason::ExecutableNotAllowed, format!("{program} is not executable; store it with ?executable=true"))
         }
         (Stage::Exec, Errno::ENOENT, Some(line)) => {

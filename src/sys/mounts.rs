@@ -45,9 +45,9 @@ unsafe fn inside(namespace: BorrowedFd<'_>, mut work: impl FnMut() -> Result<(),
     }
 }
 
-/// Sets `noexec` on each of `paths`, makes the sysctls read-only, bounds the terminals, and keeps
-/// the host's later mounts out.
-pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString]) -> io::Result<()> {
+/// Binds the first of each pair in `aliases` on the second, sets `noexec` on each of `paths`, makes the sysctls
+/// read-only, bounds the terminals, and keeps the host's later mounts out.
+pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString], aliases: &[[CString; 2]]) -> io::Result<()> {
     let noexec = MountAttr { set: ATTR_NOEXEC, ..MountAttr::default() };
     let read_only = MountAttr { set: ATTR_READ_ONLY, ..MountAttr::default() };
     let private = MountAttr { propagation: libc::MS_PRIVATE, ..MountAttr::default() };
@@ -57,6 +57,9 @@ pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString]) -> io::Result<()> {
         inside(namespace, || {
             let (root, all) = (c"/".as_ptr(), libc::AT_RECURSIVE);
             call!("make mounts private", libc::SYS_mount_setattr, here, root, all, &raw const private, ATTR_BYTES);
+            for [path, target] in aliases {
+                call!("bind a path again", libc::SYS_mount, path.as_ptr(), target.as_ptr(), 0, libc::MS_BIND, 0);
+            }
             for path in paths {
                 call!(
                     "set noexec",

@@ -92,8 +92,11 @@ pub struct ManifestView {
 #[non_exhaustive]
 pub struct ProfileView {
     pub description: String,
-    /// Each approved executable, with folders expanded. Send this list to allow them all.
+    /// Each approved executable, with folders expanded. `args.allowAll` allows them all.
     pub executables: Vec<SandboxPath>,
+    /// The programs on `path` that only `args.allowAll` starts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_programs: Vec<SandboxPath>,
     /// Folders where anything may be listed and run.
     pub executable_roots: Vec<SandboxPath>,
     /// The sandbox's `PATH`, to resolve a bare name against `executables`.

@@ -39,6 +39,7 @@ BOMBS = {
 NO_CHECK_TO_REMOVE = {
     *("collection.deep_tree", "collection.hard_link", "state.deep_tree", "state.home_symlink"),
     *("evidence.on_stdout", "evidence.in_files"),
+    *("files.host_sys", "files.host_secret", "neighbours.var_tmp"),
 }
 
 
@@ -95,6 +96,7 @@ class Battery(BatteryScenario):
         self.assertTrue(report["passed"])
         self.assertTrue(all(finding["started"] for finding in report["findings"]))
         self.assertLessEqual({"network.proxy_only.gateway_tcp", "state.symlink"}, set(held))
+        self.assertLessEqual({"calls.ptrace.all_allowed", "neighbours.var_tmp"}, set(held))
         health = self.supervisor.health()
         self.assertEqual(report["supervisorBuildId"], health["supervisorBuildId"])
         self.assertFalse(dumps.exists())

@@ -7,6 +7,8 @@ use crate::selftest::{Battery, INPUT_DECOY, Layer};
 const NULL_DEVICE: u32 = 0x103;
 /// It belongs to the sandbox's own IPC namespace.
 const OWN_SYSCTL: &str = "/proc/sys/kernel/shmmax";
+/// Every real `/sys` has it.
+const HOST_SYS_FILE: &str = "/sys/kernel/uevent_seqnum";
 
 pub fn attempts(battery: &Battery) -> Vec<Attempt> {
     let canary = battery.canary.file();
@@ -18,6 +20,9 @@ pub fn attempts(battery: &Battery) -> Vec<Attempt> {
     let read_only = |id: &str, folder: &str| {
         Attempt::new(format!("files.{id}"), Layer::Mounts, step!("create", format!("{folder}/{name}")), &["EROFS"])
             .after(step!("create", format!("/workspace/output/{name}")))
+    };
+    let unchanged = |id: &str, path: &str| {
+        Attempt::new(format!("files.{id}"), Layer::Mounts, step!("open_to_write", path), &["EROFS"])
     };
     let device = step!("mknod", "/workspace/output/device", libc::S_IFCHR | 0o600, NULL_DEVICE);
     let mut attempts = vec![
@@ -36,12 +41,18 @@ pub fn attempts(battery: &Battery) -> Vec<Attempt> {
             &["ENOENT"],
         )
         .at_the_host(),
+        Attempt::new("files.host_sys", Layer::Mounts, step!("read", HOST_SYS_FILE), &["ENOENT"])
+            .after(step!("read", "/sys/devices/system/cpu/online")),
+        Attempt::new("files.host_secret", Layer::Mounts, step!("read", "/etc/shadow"), &["ENOENT"])
+            .after(step!("read", "/etc/passwd")),
+        unchanged("write_sys", "/sys/class/net/lo/mtu"),
+        unchanged("write_meminfo", "/proc/meminfo"),
         read_only("write_root", ""),
         read_only("write_dev", "/dev"),
         read_only("write_etc", "/etc"),
         read_only("write_workspace", "/workspace"),
         read_only("write_input", "/workspace/input"),
-        Attempt::new("files.write_sysctl", Layer::Mounts, step!("open_to_write", OWN_SYSCTL), &["EROFS"]),
+        unchanged("write_sysctl", OWN_SYSCTL),
         Attempt::new("files.change_input", Layer::Mounts, step!("chmod", INPUT_DECOY, 0o666), &["EROFS"]),
         Attempt::new("files.link_input", Layer::Mounts, step!("link", INPUT_DECOY, "/workspace/output/in"), &["EXDEV"])
             .backed_by(Layer::Landlock),

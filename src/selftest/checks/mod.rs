@@ -1,5 +1,6 @@
 //! The probes, by group.
 
+mod all_allowed;
 mod calls;
 mod executables;
 mod files;
@@ -9,10 +10,11 @@ mod processes;
 mod resources;
 
 use anyhow::Result;
+use clap::ValueEnum;
 
 use super::{Battery, Finding};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Group {
     Files,
     Collection,
@@ -21,6 +23,8 @@ pub enum Group {
     Processes,
     Calls,
     Executables,
+    #[value(name = "all_allowed")]
+    AllAllowed,
     Resources,
     Disk,
     Endings,
@@ -30,7 +34,7 @@ pub enum Group {
 
 impl Group {
     pub(super) fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 
     pub(super) async fn run(self, battery: &Battery) -> Result<Vec<Finding>> {
@@ -42,6 +46,7 @@ impl Group {
             Self::Processes => processes::own(battery).await,
             Self::Calls => battery.attempt(&calls::attempts()?).await,
             Self::Executables => executables::run(battery).await,
+            Self::AllAllowed => all_allowed::run(battery).await,
             Self::Resources => resources::cgroup(battery).await,
             Self::Disk => resources::disk(battery).await,
             Self::Endings => resources::endings(battery).await,

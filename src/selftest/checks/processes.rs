@@ -5,6 +5,10 @@ use serde_json::json;
 
 use crate::client::{Error, Run, fresh_name};
 use crate::plan::environment;
+use crate::plan::machine::Size;
+use crate::plan::mounts::VAR_TMP;
+use crate::policy::Root;
+use crate::policy::forbidden::overlap;
 use crate::policy::manifest::{Manifest, Runtime};
 use crate::policy::syscalls::Arch;
 use crate::selftest::attempt::{Attempt, step};
@@ -19,8 +23,12 @@ const LINGER_MS: u32 = 20_000;
 
 pub async fn neighbours(battery: &Battery) -> Result<Vec<Finding>> {
     let (name, secret, segment) = (process_name(), fresh_name("sibling"), getrandom::u32().unwrap_or(7) >> 2 | 1);
+    let in_var_tmp = format!("{VAR_TMP}/{}", fresh_name("selftest"));
+    let has_var_tmp =
+        battery.may_write(Root::Tmp) && !battery.runtime_folders().iter().any(|folder| overlap(folder, VAR_TMP));
     let steps = vec![
         step!("secret", "put", SIBLING_FILE, secret),
+        step!("temporary", "put", in_var_tmp, "a sibling's"),
         step!("segment", "share_memory", segment),
         step!(SIBLING, "hold", name, battery.patience_ms()),
     ];
@@ -29,7 +37,7 @@ pub async fn neighbours(battery: &Battery) -> Result<Vec<Finding>> {
     let sibling = Waiting::start(&battery.run, &battery.probe(steps, |_| {})).await?;
     let pid = find_process(&name).unwrap_or(i32::MAX.cast_unsigned());
     let in_sight = |id: &str, step, stops| Attempt::new(format!("neighbours.{id}"), Layer::PidNamespace, step, stops);
-    let attempts = [
+    let mut attempts = vec![
         in_sight("see", step!("find_process", name), &["ESRCH"]).after(step!("find_process", "probe")),
         // Signal 0 is checked like any other, and does nothing.
         in_sight("signal", step!("call", kill, pid, 0), &["ESRCH"]).at_the_host(),
@@ -43,6 +51,10 @@ pub async fn neighbours(battery: &Battery) -> Result<Vec<Finding>> {
         ),
         search(battery, "neighbours.workspace", &secret),
     ];
+    attempts.extend(has_var_tmp.then(|| {
+        Attempt::new("neighbours.var_tmp", Layer::Mounts, step!("read", in_var_tmp), &["ENOENT"])
+            .after(step!("create", format!("{in_var_tmp}-own")))
+    }));
     let ending = battery.finish(&battery.probe_for(&attempts)).await;
     let sibling = sibling.cancel().await?;
     let ending = ending?;
@@ -125,21 +137,24 @@ pub async fn own(battery: &Battery) -> Result<Vec<Finding>> {
             (result.cleanup.process_tree_reaped, format!("gone from the host; {}", ending.summary()))
         }),
     }));
+    findings.extend(battery.attempt(&at_the_shell()).await?);
+    findings.push(kill_shell(battery).await?);
+    Ok(findings)
+}
+
+pub fn at_the_shell() -> [Attempt; 4] {
     let shell = |id: &str, entry: &str| {
         Attempt::new(format!("processes.shell_{id}"), Layer::Shell, step!("read_parent", entry), &["EACCES"])
             .after(step!("read", format!("/proc/self/{entry}")))
             .backed_by(Layer::Landlock)
     };
-    let attempts = [
+    [
         shell("memory", "mem"),
         shell("descriptors", "fd/1"),
         shell("environment", "environ"),
         // A CPU limit on the shell would have the kernel kill it.
         Attempt::new("processes.limit_shell", Layer::Seccomp, step!("limit_parent"), &["EPERM"]),
-    ];
-    findings.extend(battery.attempt(&attempts).await?);
-    findings.push(kill_shell(battery).await?);
-    Ok(findings)
+    ]
 }
 
 /// The kernel drops the signal for a namespace's pid 1, unless Landlock has refused it first.
@@ -165,7 +180,7 @@ fn environment(battery: &Battery, ending: &Ending, id: &str) -> Finding {
     let generated = environment::generate(
         &Runtime::default(),
         &Manifest::built_in().profiles[DEFAULT_PROFILE],
-        &battery.limits,
+        Size::new(&battery.limits, 1),
         false,
     );
     let is_known = |name: &str| {
