@@ -1,7 +1,9 @@
 """Requests that meet, overload, and an idle daemon. The pool is on."""
 
 import collections
+import itertools
 import os
+import signal
 import threading
 import time
 
@@ -12,6 +14,7 @@ from harness import (
     Scenario,
     artifact_read,
     bash,
+    deadline,
     exec_argv,
     fresh,
     host_only,
@@ -21,6 +24,13 @@ from harness import (
     slow_in_guest,
     wait_for,
 )
+
+# By the cancel's answer, whether the program was started, and the signal that ended it.
+MOMENTS = {
+    ("unknown", False, None): "before the dispatch",
+    ("cancelled", False, None): "starting",
+    ("cancelled", True, signal.SIGKILL): "running",
+}
 
 
 def together(*calls):
@@ -36,31 +46,56 @@ def together(*calls):
 
 
 class Races(Scenario):
-    def cancels_spread_over_the_start(self, supervisor):
-        """Returns how many came too late to be remembered, and in time to keep GO from coming."""
-        self.assert_ok(supervisor.run(exec_argv(["true"])))
+    def cancel_after(self, supervisor, seconds):
+        """The result must fit the moment that the cancel met, which this returns."""
+        request = exec_argv(["sleep", "600"])
+        answer = supervisor.submit(request, until=None)
+        time.sleep(seconds)
+        said, result = supervisor.cancel(request), answer.result()
+        self.assert_result(result, status="cancelled", reason="cancelled", exitCode=None)
+        self.assert_cleaned_up(result)
+        seen = (said, result["startedAt"] is not None, result["signal"])
+        self.assertIn(seen, MOMENTS)
+        return MOMENTS[seen]
+
+    def cancels_spread_over_the_start(self, supervisor, parked):
+        """Each sweep waits longer and longer, until it meets a running program.
+
+        Returns the kinds of start that the daemon counted.
+        """
+
+        def wait_for_the_pool():
+            wait_for(lambda: supervisor.metrics()["sandbox_parked"] >= parked, "the pool to fill")
+
+        wait_for_the_pool()
         began = time.monotonic()
         self.assert_ok(supervisor.run(exec_argv(["true"])))
-        span, before_go = time.monotonic() - began, 0
-        for step in range(200):
-            request = exec_argv(["sleep", "600"])
-            answer = supervisor.submit(request, until=None)
-            time.sleep(span * step / 200)
-            self.assertIn(said := supervisor.cancel(request), ("cancelled", "unknown"))
-            self.assert_result(answer.result(), status="cancelled", reason="cancelled")
-            self.assert_cleaned_up(answer.result())
-            before_go += said == "cancelled" and answer.result()["startedAt"] is None
+        stride, met = (time.monotonic() - began) / 50, []
+
+        def sweep():
+            for step in itertools.count():
+                wait_for_the_pool()
+                met.append(self.cancel_after(supervisor, step * stride))
+                if met[-1] == "running":
+                    return len(met) >= 200 and "starting" in met
+
+        wait_for(sweep, "200 cancels, with one between a dispatch and its GO", 800)
+        self.assert_ok(supervisor.run(exec_argv(["true"])))
         supervisor.assert_nothing_remains()
-        return before_go
+        counts = supervisor.metrics()
+        return {k for k in ("warm", "cold") if counts.get(f'sandbox_starts_total{{start="{k}"}}')}
 
     @slow_in_guest
+    @deadline(900)
     def test_200_cancels_spread_over_a_warm_start(self):
-        self.cancels_spread_over_the_start(self.supervisor)
+        starts = self.cancels_spread_over_the_start(self.start_supervisor(), parked=2)
+        self.assertEqual(starts, {"warm"})
 
     @slow_in_guest
+    @deadline(900)
     def test_200_cancels_spread_over_a_cold_start(self):
-        before_go = self.cancels_spread_over_the_start(self.start_supervisor(config=NO_POOL))
-        self.assertGreaterEqual(before_go, 10, "they missed the build")
+        starts = self.cancels_spread_over_the_start(self.start_supervisor(config=NO_POOL), parked=0)
+        self.assertEqual(starts, {"cold"})
 
     @host_only
     def test_a_cancel_before_its_dispatch(self):
