@@ -14,7 +14,9 @@ with subtest("`enable` alone gives a GO host, on the image"):
     machine.succeed(f"{RUN} --run kept -- sh -c 'echo kept >note'")
 
 with subtest("a switch lets an operation in flight finish"):
-    machine.succeed(f"({RUN} --json -- sleep 3600; touch /tmp/answered) >/tmp/result 2>/dev/null &")
+    # The driver runs each command under `set -e`, and this one ends by a signal.
+    in_flight = f"{RUN} --json -- sleep 3600 || true"
+    machine.succeed(f"({in_flight}; touch /tmp/answered) >/tmp/result 2>/dev/null &")
     machine.wait_until_succeeds("pgrep -xf '/usr/bin/sleep 3600'")
     switch = f"{first}/specialisation/next/bin/switch-to-configuration test"
     machine.succeed(f"({switch} && touch /tmp/switched) >/tmp/switch.log 2>&1 &")
