@@ -49,7 +49,7 @@ zig() {
 scenarios() {
     [[ " $* " != *" --guest "* || $(uname -m) == x86_64 ]] || skip "the guest needs an x86-64 host"
     cargo build --locked --all-features
-    vm-tests/run "$@"
+    if [[ ${ALLOW_SKIPS-} ]]; then vm-tests/run "$@"; else vm-tests/run --no-skips "$@"; fi
 }
 
 step_name() {
@@ -59,6 +59,7 @@ step_name() {
 }
 
 # run_steps FOLDER "SETUP GROUPS" [--list | NAME...]: run FOLDER/NN-NAME.sh in order, past failures.
+# A skipped step fails the run, unless ALLOW_SKIPS is set.
 run_steps() {
     local folder=$1 groups=$2 steps=() summary=() step name status started verdict
     local -A count=([passed]=0 [failed]=0 [skipped]=0)
@@ -87,6 +88,7 @@ run_steps() {
         summary+=("$(printf '%-8s %5ds  %s' "$verdict" $((SECONDS - started)) "$name")")
     done
     printf '%s\n' "=== summary" "${summary[@]}"
-    echo "steps: ${count[passed]} passed, ${count[failed]} failed, ${count[skipped]} skipped"
+    echo "steps: ${count[passed]} passed, ${count[failed]} failed, ${count[skipped]} skipped, in ${SECONDS}s"
+    ((count[skipped] == 0)) || [[ ${ALLOW_SKIPS-} ]] || die "a step was skipped; ALLOW_SKIPS=1 accepts that"
     ((count[failed] == 0))
 }

@@ -1,9 +1,11 @@
-"""The scenario library: standard Python only, so that it runs in any guest. See docs/testing.md."""
+"""The scenario library. See docs/testing.md."""
+
+from typing import Any
 
 from . import kernel, machine
 from .api import OPS, Api, Response, in_background, run_path
 from .dispatch import ORG, artifact_read, artifact_write, bash, dispatch, exec_argv, fresh, python
-from .marks import deadline, guest_only, host_only, needs, needs_root, slow, slow_in_guest
+from .needs import needs, needs_root
 from .scenario import Scenario
 from .service import Child, Unit, cli, command, free_port
 from .settings import MIB, NO_POOL
@@ -21,6 +23,7 @@ __all__ = [
     "Scenario",
     "Supervisor",
     "Unit",
+    "alone",
     "artifact_read",
     "artifact_write",
     "bash",
@@ -44,3 +47,12 @@ __all__ = [
     "slow_in_guest",
     "wait_for",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The marks of pytest.ini. The benchmarks use this library without pytest."""
+    if name not in __all__:
+        raise AttributeError(name)
+    import pytest
+
+    return getattr(pytest.mark, "timeout" if name == "deadline" else name)

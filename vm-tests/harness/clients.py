@@ -4,7 +4,6 @@ Import this before `sandbox_supervisor`. The client needs `cryptography` and `js
 scripts/setup installs beside the tools. The guest has Debian's first, and a copy of the second.
 """
 
-import importlib.util
 import os
 import signal
 import sys
@@ -15,8 +14,6 @@ from .service import Argv
 from .waiting import wait_for
 
 PATHS = [str(machine.REPO / "clients/python"), *filter(None, [os.environ.get("PYTHONPATH")])]
-if not all(map(importlib.util.find_spec, ("cryptography", "jsonschema_rs"))):
-    PATHS.append(str(machine.TOOLS_PACKAGES))
 sys.path += PATHS
 
 # For a child of `sys.executable`.

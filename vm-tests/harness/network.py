@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from . import machine
 from .api import Api
 from .dispatch import Json, fresh
-from .marks import needs, needs_root
+from .needs import needs, needs_root
 from .origins import Resolver, Server, make_certificate, website
 from .scenario import Scenario
 from .service import Child, Unit, command

@@ -25,7 +25,7 @@ _shared: dict[type | None, Supervisor] = {}
 
 
 @atexit.register
-def _close_shared() -> None:
+def close_shared() -> None:
     while _shared:
         _shared.popitem()[1].close()
 
@@ -39,12 +39,17 @@ class Scenario(unittest.TestCase):
 
     settings: ClassVar[dict[str, Any] | None] = None
     maxDiff = None
-    logs = ""  # the runner shows these under a failure
+    failed = False  # known once the cleanups begin
 
     @classmethod
     def tearDownClass(cls) -> None:
         if own := _shared.pop(cls, None):
             own.close()
+
+    def doCleanups(self) -> Any:
+        # unittest has no public way to ask.
+        self.failed = bool(self._outcome and not self._outcome.success)  # type: ignore[attr-defined]
+        return super().doCleanups()
 
     @cached_property
     def supervisor(self) -> Supervisor:
@@ -65,15 +70,14 @@ class Scenario(unittest.TestCase):
             self.assertTrue(supervisor.running(), "the daemon died")
             supervisor.assert_nothing_remains()
         except BaseException:  # the next scenario gets a clean one
-            self.logs += _tail("daemon", supervisor.log())
+            _print_tail("daemon", supervisor.log())
             _shared.pop(key).close()
             raise
         self._keep_log("daemon", supervisor)
 
     def _keep_log(self, name: str, source: Supervisor | Child | Unit) -> None:
-        # Reading the journal is slow, and unittest has no public way to ask.
-        if getattr(self._outcome.result, "verdict", None) == "FAIL":  # type: ignore[attr-defined]
-            self.logs += _tail(name, source.log())
+        if self.failed:  # reading the journal is slow
+            _print_tail(name, source.log())
 
     def new_supervisor(self, **settings: Any) -> Supervisor:
         """A daemon for this scenario alone, not yet started."""
@@ -146,5 +150,7 @@ class Scenario(unittest.TestCase):
         return error
 
 
-def _tail(name: str, log: str) -> str:
-    return "".join(f"  {name}| {line}\n" for line in log.splitlines()[-_LOG_LINES:])
+def _print_tail(name: str, log: str) -> None:
+    """pytest shows it under the failure."""
+    for line in log.splitlines()[-_LOG_LINES:]:
+        print(f"  {name}| {line}")

@@ -21,7 +21,12 @@ UNIT_FOLDER = Path("/run/systemd/system")
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """Left in TIME_WAIT: a server can bind it, and the kernel gives it to no other scenario."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
         return int(listener.getsockname()[1])
 
 

@@ -29,8 +29,9 @@ def build_id() -> str:
 
 @cache
 def make_users() -> None:
-    if machine.production():
-        command("systemd-sysusers", machine.units() / "sysusers.conf")
+    """NixOS has no such file: its module has made them."""
+    if (users := machine.units() / "sysusers.conf").exists():
+        command("systemd-sysusers", users)
 
 
 def bearer(token: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ let
   source = import ../../nixos/packages/source.nix [
     "clients"
     "deploy"
+    "docs"
     "examples"
     "nixos"
     "policy"
@@ -23,22 +24,28 @@ let
     pkgs.curl
     pkgs.file
     pkgs.gcc
+    pkgs.getent
     pkgs.gitMinimal
+    pkgs.glibc.bin # ldd
     pkgs.gnumake
     pkgs.jdk_headless
     pkgs.jq
     pkgs.nodejs
     pkgs.openssl
     pkgs.perl
+    pkgs.procps
     (pkgs.python3.withPackages (python: [
       python.cryptography
       python.jsonschema-rs
       python.matplotlib
       python.numpy
       python.pip
+      python.pytest
+      python.pytest-timeout
     ]))
     pkgs.sqlite
     pkgs.util-linux
+    pkgs.which
     pkgs.xz
   ];
 
@@ -49,11 +56,20 @@ let
       | del(.profiles[].environment.NIX_SSL_CERT_FILE)' ${cfg.manifestFile} >$out
   '';
 
+  # Any other skip fails the check.
+  expectedSkips = [
+    "test_deployment.py" # installs Debian's units by hand
+    "test_nix_runtime.py" # imitates a store with Debian's Python
+  ];
+
   runScenarios = pkgs.writeShellScriptBin "run-scenarios" ''
     export SANDBOX_SUPERVISOR_BIN=${lib.getExe (packages.default.override { withTestControls = true; })}
     export SANDBOX_TEST_MANIFEST=${manifest}
     export SANDBOX_TEST_UNITS=/etc/systemd/system
-    exec python3 -B ${source}/vm-tests/run --production "$@"
+    export SANDBOX_TEST_MODE=production
+    cd ${source}
+    exec python3 -B -m pytest vm-tests/scenarios --no-skips \
+      ${lib.concatMapStringsSep " " (pattern: "--may-skip=${pattern}") expectedSkips} "$@"
   '';
 in
 {

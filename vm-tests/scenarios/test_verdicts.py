@@ -6,6 +6,7 @@ from pathlib import Path
 from harness import (
     MIB,
     Scenario,
+    alone,
     bash,
     exec_argv,
     fresh,
@@ -115,6 +116,7 @@ class Quotas(Scenario):
             self.assertIn(key, result["message"])
 
 
+@alone
 @host_only
 class Neighbours(Scenario):
     def all_succeed(self, code, timeout_ms):
