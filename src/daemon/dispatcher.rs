@@ -126,6 +126,12 @@ impl Daemon {
             let verdict = Verdict::from(live.control.seal().unwrap_or(Interruption::Shutdown));
             return self.publish(&live, &submitted, verdict.into(), Timings::after_queue(arrived.elapsed()));
         };
+        // It may have changed while the operation waited.
+        if let Some(check) = self.readiness.unsafe_setting() {
+            drop((ticket, berth, turn));
+            let verdict = Verdict::new(Reason::SandboxSetupFailed, format!("the host has become NO_GO ({check})"));
+            return self.publish(&live, &submitted, verdict.into(), Timings::after_queue(arrived.elapsed()));
+        }
         live.is_running.store(true, Ordering::Relaxed);
         let Ticket { admitted, run, state, place } = ticket;
         let job = Job {

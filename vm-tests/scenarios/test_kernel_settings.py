@@ -9,6 +9,7 @@ from harness import (
     exec_argv,
     guest_only,
     host_only,
+    in_background,
     machine,
     needs_root,
     wait_for,
@@ -74,6 +75,18 @@ class Settings(Scenario):
             self.assertEqual(supervisor.health()["status"], "NO_GO")
         self.wait_for_go(supervisor)
         self.assert_ok(supervisor.run(exec_argv(["true"])))
+
+    def test_an_operation_that_waited_does_not_start_under_one(self):
+        supervisor = self.start_supervisor(config={**NO_POOL, "admission": {"maxConcurrent": 1}})
+        first = exec_argv(["sleep", "200"])
+        running = in_background(supervisor.run, first)
+        supervisor.wait_for_program("sleep")
+        waiting = in_background(supervisor.run, exec_argv(["true"]))
+        wait_for(lambda: supervisor.metrics()["sandbox_queued"], "it to wait")
+        with setting("vm.panic_on_oom", "2"):
+            supervisor.cancel(first)
+            self.assert_result(running.result(), status="cancelled")
+            self.assert_result(waiting.result(), status="error", reason="sandbox_setup_failed")
 
     def test_what_a_payload_cannot_set_off_leaves_the_host_go(self):
         with setting("kernel.panic_on_oops", "1"), setting("kernel.panic_on_rcu_stall", "1"):
