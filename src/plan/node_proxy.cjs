@@ -1,5 +1,5 @@
-// Preloaded under proxy-only. It covers what NODE_USE_ENV_PROXY does not: an older Node, and a program's own agents.
-/* global Headers, require */
+// Preloaded under proxy-only. It covers what NODE_USE_ENV_PROXY does not: an older Node, and a program's own agents and sockets.
+/* global require */
 "use strict";
 
 const hasOwnSupport = process.allowedNodeEnvironmentFlags.has("--use-env-proxy");
@@ -14,7 +14,8 @@ function tunnel(proxy, host, port, done) {
   require("http")
     .request({ ...request, agent: false })
     .once("error", done)
-    .once("connect", (answer, socket) => {
+    .once("connect", (answer, socket, early) => {
+      socket.unshift(early);
       if (answer.statusCode === 200) return done(null, socket);
       socket.destroy();
       const error = new Error(`the proxy answered ${answer.statusCode} ${answer.statusMessage}`);
@@ -56,46 +57,49 @@ function unwrapRequests(proxy) {
   };
 }
 
-function connectForFetch(proxy, { protocol, hostname, port }, done) {
+// For all that has no such agent: undici's, an older Node's fetch, WebSockets, HTTP/2. A socket cannot be made to
+// ask for a tunnel first, so it connects to a relay in this process. Its look-up waits until the tunnel is there.
+function routeSockets(proxy) {
   const net = require("net");
-  const secure = protocol === "https:";
-  const host = hostname.replace(/^\[|\]$/g, "");
-  const connected = (error, socket) => {
-    if (error || !secure) return done(error, socket);
-    const servername = net.isIP(host) ? undefined : host;
-    settle(require("tls").connect({ socket, host, servername }), "secureConnect", done);
+  const { connect } = net.Socket.prototype;
+  net.Socket.prototype.connect = function (...given) {
+    const [first, second] = given.flat();
+    const options = typeof first === "object" ? first : { port: first, host: second };
+    const { host, port, path } = options ?? {};
+    if (path || !host || typeof host !== "string" || isDirect(host, proxy)) return connect.apply(this, given);
+    const relay = net.createServer({ allowHalfOpen: true }).listen({ port: 0, exclusive: true }).unref();
+    this.once("close", () => relay.close());
+    const lookup = (_name, _hints, found) =>
+      tunnel(proxy, host, port, (error, far) => {
+        if (error) return found(error);
+        if (this.destroyed) return far.destroy();
+        far.unref().on("error", (error) => this.destroy(error));
+        relay.once("connection", (near) => {
+          relay.close();
+          join(this, near.unref(), far);
+        });
+        found(null, "127.0.0.1", 4);
+      });
+    const name = net.isIP(host) ? "localhost" : host;
+    const toRelay = { ...options, host: name, port: relay.address().port, family: 4, lookup };
+    return connect.call(this, toRelay, given.flat().find((each) => typeof each === "function"));
   };
-  port ||= secure ? 443 : 80;
-  if (isDirect(host, proxy)) settle(net.connect(port, host), "connect", connected);
-  else tunnel(proxy, host, port, connected);
 }
 
-function settle(socket, event, done) {
-  socket.once("error", done).once(event, () => done(null, socket.off("error", done)));
-}
-
-// Loading fetch's library takes tens of milliseconds, so that waits for the first call.
-function routeFetch(proxy) {
-  const { fetch } = globalThis;
-  const key = Symbol.for("undici.globalDispatcher.1");
-  let routed = false;
-  globalThis.fetch = (...request) => {
-    if (!routed) {
-      routed = true;
-      new Headers();
-      const Agent = globalThis[key]?.constructor;
-      // A program's own proxy agent stays.
-      if (Agent?.name.endsWith("Agent") && !Agent.name.includes("Proxy")) {
-        globalThis[key] = new Agent({ connect: (target, done) => connectForFetch(proxy, target, done) });
-      }
-    }
-    return fetch(...request);
-  };
+// The relay's sockets keep the process alive only to send on what a closed socket wrote last.
+function join(own, near, far) {
+  const close = () => [near, far].forEach((socket) => socket.destroy());
+  far.allowHalfOpen = true;
+  near.on("error", close).pipe(far).pipe(near);
+  own.once("close", () => {
+    near.ref();
+    require("stream").finished(far.ref(), { readable: false }, close);
+  });
 }
 
 if (process.env.https_proxy) {
   const proxy = new URL(process.env.https_proxy);
   routeAgents(proxy);
   unwrapRequests(proxy);
-  if (!hasOwnSupport && globalThis.fetch) routeFetch(proxy);
+  routeSockets(proxy);
 }

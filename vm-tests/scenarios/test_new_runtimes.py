@@ -25,6 +25,13 @@ const read = (library, ...request) => new Promise((resolve, reject) => library
         const request = { protocol, hostname, port, path: url, headers };
         process.stdout.write(await read(require("http"), request));
     }
+    const { hostname: host } = new URL(process.argv[1]);
+    const sockets = [() => require("net").connect(80, host), () => require("tls").connect(443, host)];
+    for (const socket of sockets.map((open) => open())) {
+        socket.write("GET /hello.txt HTTP/1.0\\r\\n\\r\\n");
+        process.stdout.write((await socket.toArray()).join("").split("\\r\\n").pop());
+    }
+    require("net").connect(80, "unlisted.test").on("error", (error) => console.log(error.code));
 })();
 """
 
@@ -49,8 +56,8 @@ class Runtimes(NetworkScenario):
 
     def assert_node_gets_through(self, supervisor, node):
         result = supervisor.run(online(exec_argv([node, "-e", NODE_CLIENTS, *BOTH])))
-        self.assert_ok(result, stdout="hello\n" * 10)
-        self.assertEqual(decisions(result), REACHED)
+        self.assert_ok(result, stdout="hello\n" * 12 + "ERR_PROXY_TUNNEL\n")
+        self.assertEqual(decisions(result), [*REACHED, ("unlisted.test:80", False, "not_listed")])
 
     @needs("/usr/bin/node")
     def test_the_systems_node(self):
