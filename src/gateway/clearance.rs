@@ -85,7 +85,14 @@ impl Clearance {
     }
 
     pub fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Rejection> {
-        let result = self.verifier.verify(raw, expected)?;
+        self.check_record(self.verifier.verify(raw, expected)?)
+    }
+
+    pub fn verify_signed_part(&self, part: &Value) -> Result<OperationResult, Rejection> {
+        self.check_record(self.verifier.verify_signed_part(part, Expected::default())?)
+    }
+
+    fn check_record(&self, result: OperationResult) -> Result<OperationResult, Rejection> {
         if self.holding().is_none_or(|mut records| records.any(|record| covers(record, &result))) {
             return Ok(result);
         }

@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use super::clearance::Clearance;
 use super::upstream::{Refusal, sanitised};
-use crate::ledger::{EventType, Outcome};
+use crate::ledger::{EventType, Outcome, Subject};
 use crate::policy::admission::Verdict;
-use crate::verify::{self, Expected, Rejection};
-use crate::wire::{ApiError, ErrorBody, ErrorCode, Status};
+use crate::verify::{self, Expected, Rejection, Rule};
+use crate::wire::{ApiError, ErrorBody, ErrorCode, OperationResult, Status};
 
 /// The result of an `ok`, or an error that carries any other result that verified.
 pub type Answer = Result<Value, Box<ErrorBody>>;
@@ -33,26 +33,45 @@ impl Conclusion {
             Ok(result) => result,
             Err(rejection) => return rejection.into(),
         };
-        let kind = EventType::of(result.status);
-        let code = match result.status {
-            Status::Ok => None,
-            Status::Denied => Some(ErrorCode::Denied),
-            Status::Timeout => Some(ErrorCode::Timeout),
-            Status::Cancelled => Some(ErrorCode::Cancelled),
-            Status::Error => Some(ErrorCode::OperationFailed),
-        };
-        let reason = result.reason.as_ref().map(|reason| sanitised(reason.as_str()));
-        let evidence = Some(verify::signed_part(&raw));
-        let answer = match code.clone() {
+        let outcome = outcome_of(&result, &raw);
+        let answer = match outcome.code.clone() {
             None => Ok(raw),
             Some(code) => {
                 let parts: Vec<String> =
-                    reason.iter().cloned().chain(result.message.as_deref().map(sanitised)).collect();
+                    outcome.reason.iter().cloned().chain(result.message.as_deref().map(sanitised)).collect();
                 Err(Box::new(ErrorBody { error: ApiError::new(code, parts.join(": ")), result: Some(raw) }))
             }
         };
-        Self { outcome: Outcome { kind, code, reason, dispatched: true, evidence }, answer }
+        Self { outcome, answer }
     }
+
+    /// Verifies all that the ledger keeps of a result, against all that the ledger has of its dispatch.
+    pub fn of_signed_part(raw: &Value, subject: &Subject, clearance: &Clearance) -> Result<Outcome, Rejection> {
+        let result = clearance.verify_signed_part(&verify::signed_part(raw))?;
+        let answered = (&result.org_id, &result.run_id, &result.id, &result.profile, &result.dispatch_hash);
+        if answered != (&subject.org_id, &subject.run_id, &subject.id, &subject.profile, &subject.dispatch_hash) {
+            let (field, detail) = ("dispatchHash".to_owned(), "is not this dispatch's".to_owned());
+            return Err(Rejection { rule: Rule::Dispatch, field, detail });
+        }
+        Ok(outcome_of(&result, raw))
+    }
+
+    pub fn broke(&self, rule: Rule) -> bool {
+        self.outcome.code == Some(ErrorCode::BadEvidence) && self.outcome.reason.as_deref() == Some(rule.as_str())
+    }
+}
+
+fn outcome_of(result: &OperationResult, raw: &Value) -> Outcome {
+    let code = match result.status {
+        Status::Ok => None,
+        Status::Denied => Some(ErrorCode::Denied),
+        Status::Timeout => Some(ErrorCode::Timeout),
+        Status::Cancelled => Some(ErrorCode::Cancelled),
+        Status::Error => Some(ErrorCode::OperationFailed),
+    };
+    let reason = result.reason.as_ref().map(|reason| sanitised(reason.as_str()));
+    let evidence = Some(verify::signed_part(raw));
+    Outcome { kind: EventType::of(result.status), code, reason, dispatched: true, evidence }
 }
 
 /// The gateway's own denial, which no host has signed.

@@ -10,6 +10,7 @@ mod info;
 mod metrics;
 mod operation;
 mod reply;
+mod settler;
 mod tenant;
 mod tracking;
 mod upstream;
@@ -82,6 +83,7 @@ pub async fn serve(config: &Config, manifest: Manifest, development: bool) -> an
     }
     let listener = Listener::bind(settings.listen, settings.tls_cert.as_deref().zip(settings.tls_key.as_deref()))?;
     let drain = Duration::from_secs(settings.drain_seconds);
+    tokio::spawn(settler::settle_for_ever(gateway.clone()));
     listener.serve(router(gateway.clone()), drain, gateway.detached.closed()).await
 }
 

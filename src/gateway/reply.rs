@@ -10,13 +10,13 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout;
 
 use super::conclusion::Answer;
 use crate::wire::NDJSON;
 
-/// How long after the operation's own deadline a reader may still hold things up.
-pub const READER_GRACE: Duration = Duration::from_secs(30);
+/// How long a reader may take nothing. A host waits ten minutes for the gateway, which must give up first.
+const READER_PATIENCE: Duration = Duration::from_secs(540);
 const PIECE_BYTES: usize = 64 << 10;
 
 /// Hands a whole answer over in pieces, and keeps `held` until the last. So answers that nobody reads count against
@@ -41,22 +41,19 @@ pub async fn paced(answer: impl IntoResponse, held: impl Send + 'static) -> Resp
 
 pub struct Reply {
     state: State,
-    patience: Duration,
-    /// Counted from the first line, when the operation is known to have started.
-    deadline: Option<Instant>,
 }
 
 enum State {
     Waiting(oneshot::Sender<Response>),
-    /// It holds one line, so a slow reader slows the program instead of filling the gateway.
+    /// It holds one line, so a slow reader leaves the rest on the host instead of filling the gateway.
     Streaming(mpsc::Sender<Bytes>),
     Gone,
 }
 
 impl Reply {
-    pub fn new(timeout: Duration) -> (Self, oneshot::Receiver<Response>) {
+    pub fn new() -> (Self, oneshot::Receiver<Response>) {
         let (sender, response) = oneshot::channel();
-        (Self { state: State::Waiting(sender), patience: timeout + READER_GRACE, deadline: None }, response)
+        (Self { state: State::Waiting(sender) }, response)
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -84,11 +81,10 @@ impl Reply {
         self.send(line).await;
     }
 
-    /// A reader that is too slow loses the rest, and its stream ends without a result.
+    /// The stream of a reader that has stopped for good ends without a result.
     async fn send(&mut self, piece: Vec<u8>) {
         let State::Streaming(lines) = &self.state else { return };
-        let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + self.patience);
-        if !matches!(timeout_at(deadline, lines.send(piece.into())).await, Ok(Ok(()))) {
+        if !matches!(timeout(READER_PATIENCE, lines.send(piece.into())).await, Ok(Ok(()))) {
             self.state = State::Gone;
         }
     }
@@ -99,7 +95,6 @@ impl Reply {
             return drop(head.send(paced(answer.map(Json).map_err(|error| *error), slot).await));
         }
         let line = answer.map_or_else(|error| json!(error), |result| json!({"result": result})).to_string();
-        self.deadline = Some(Instant::now() + READER_GRACE);
         let mut pieces = line.as_bytes().chunks(PIECE_BYTES);
         let last = pieces.next_back().unwrap_or_default();
         for piece in pieces {

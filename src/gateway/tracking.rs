@@ -1,6 +1,6 @@
 //! The routes about operations that were already sent: cancel, progress and the run's events.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Request, State};
@@ -40,11 +40,15 @@ impl Gateway {
         inline.unwrap_or(0) as usize * ESCAPE_BYTES + DETAILS_MAX_BYTES
     }
 
-    /// What the run's host says of an operation, unverified. `None` if it knows nothing of it.
-    pub(super) async fn copy_of(&self, event: &Event) -> Result<Option<(OpState, Option<Value>)>, Refusal> {
+    pub(super) fn request_for_copy(&self, event: &Event) -> http::request::Builder {
         let key = event.subject.key();
         let route = format!("{}/ops/{}", run_route(&key.run), key.id);
-        let request = self.workers.request_at(Method::GET, &route, &key.run, event.host.as_deref());
+        self.workers.request_at(Method::GET, &route, &key.run, event.host.as_deref())
+    }
+
+    /// What the run's host says of an operation, unverified. `None` if it knows nothing of it.
+    pub(super) async fn copy_of(&self, event: &Event) -> Result<Option<(OpState, Option<Value>)>, Refusal> {
+        let request = self.request_for_copy(event);
         match self.workers.ask::<OpStatus>(request, whole(""), self.result_max_bytes()).await {
             Ok(status) => Ok(Some((status.state, status.result))),
             Err(refusal) if refusal.error.code == ErrorCode::NotFound => Ok(None),
@@ -53,15 +57,18 @@ impl Gateway {
         }
     }
 
-    async fn latest(&self, key: &OpKey) -> Result<Option<Event>, ApiError> {
+    pub(super) async fn latest(&self, key: &OpKey) -> Result<Option<Event>, ApiError> {
         let key = key.clone();
         Ok(self.ledger.read(move |ledger| events::latest(ledger, &key)).await?)
     }
 }
 
+pub fn age_of(event: &Event) -> Duration {
+    humantime::parse_rfc3339(&event.at).map_or(Duration::MAX, |at| at.elapsed().unwrap_or_default())
+}
+
 pub fn is_in_transit(event: &Event) -> bool {
-    let age = humantime::parse_rfc3339(&event.at).map(|at| SystemTime::now().duration_since(at).unwrap_or_default());
-    event.outcome.kind == EventType::Requested && age.is_ok_and(|age| age < IN_TRANSIT)
+    event.outcome.kind == EventType::Requested && age_of(event) < IN_TRANSIT
 }
 
 /// The run that a cancel without one means: the only one where the id is open, or else the only one that had it.

@@ -7,6 +7,7 @@ mod database;
 mod event;
 pub mod events;
 mod handle;
+pub mod open;
 mod postgres;
 mod postgres_server;
 pub mod runs;

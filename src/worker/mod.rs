@@ -108,9 +108,8 @@ async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, A
     let body = read_body_within(body, BODY_MAX_BYTES, BODY_TIMEOUT, reserve).await?;
     let timeout_ms = edge::parse_dispatch(&body)?.dispatch.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS);
     check_records(&worker, &head.headers).await?;
-    let accept = if wants_stream(&head.headers) { NDJSON } else { JSON };
     let request = worker.supervisor.request(Method::POST, edge::OPS);
-    let request = request.header(header::CONTENT_TYPE, JSON).header(header::ACCEPT, accept);
+    let request = request.header(header::CONTENT_TYPE, JSON).header(header::ACCEPT, accepted(&head.headers));
     let body = whole(crate::http::holding(body, shares));
     Ok(relay(worker.supervisor.send(request, body, Duration::from_millis(timeout_ms) + QUEUE_ALLOWANCE).await?, ()))
 }
@@ -141,8 +140,14 @@ impl Worker {
     }
 }
 
-async fn operation(State(worker): Shared, params: Params) -> Result<Response, ApiError> {
-    worker.get(&format!("{}/ops/{}", run_route(&params.run()?), params.get::<OpId>("id")?)).await
+async fn operation(State(worker): Shared, params: Params, headers: HeaderMap) -> Result<Response, ApiError> {
+    let route = format!("{}/ops/{}", run_route(&params.run()?), params.get::<OpId>("id")?);
+    let request = worker.supervisor.request(Method::GET, &route).header(header::ACCEPT, accepted(&headers));
+    Ok(relay(worker.supervisor.send(request, whole(""), ANSWER_TIMEOUT).await?, ()))
+}
+
+fn accepted(headers: &HeaderMap) -> &'static str {
+    if wants_stream(headers) { NDJSON } else { JSON }
 }
 
 async fn fixed_route(State(worker): Shared, uri: Uri) -> Result<Response, ApiError> {

@@ -1,5 +1,8 @@
 //! One operation's way through the gateway: admit, record, dispatch, verify, record, answer.
 
+mod relay;
+mod repeat;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,25 +11,24 @@ use axum::extract::{Request, State};
 use axum::http::{Method, header};
 use axum::response::Response;
 use bytes::Bytes;
-use hyper::body::Incoming;
 use serde_json::Value;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
+use self::relay::{Attempt, is_stream};
 use super::clearance::Clearance;
-use super::conclusion::{Answer, Conclusion, as_recorded, bad_evidence, refused};
-use super::reply::{READER_GRACE, Reply};
+use super::conclusion::{Answer, Conclusion, as_recorded, refused};
+use super::reply::Reply;
 use super::tenant::Tenant;
-use super::tracking::is_in_transit;
 use super::upstream::Refusal;
 use super::{Gateway, Shared, files, internal};
-use crate::client::transport::{Lines, read_whole, whole};
+use crate::client::transport::{read_whole, whole};
 use crate::edge::{self, BODY_TIMEOUT};
 use crate::http::{read_body, wants_stream};
+use crate::ledger::Subject;
 use crate::ledger::events::{self, Begun};
-use crate::ledger::{Event, Subject};
 use crate::policy::admission::{self, Verdict};
-use crate::verify::{self, Expected, Received, ReceivedHashes};
-use crate::wire::{ApiError, BODY_MAX_BYTES, Chunk, ErrorCode, NDJSON, OpState, Operation, Reason, RunId, Submitted};
+use crate::verify::{self, Expected, ReceivedHashes};
+use crate::wire::{ApiError, BODY_MAX_BYTES, ErrorCode, ExecArgs, Input, NDJSON, Operation, Reason, RunId, Submitted};
 
 const POLL_PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 /// The pauses before each attempt to record a final event.
@@ -60,12 +62,12 @@ pub async fn dispatch(State(gateway): Shared, tenant: Tenant, request: Request) 
     let subject = subject_of(&submitted, &tenant, gateway.development);
     let job = Job { gateway: gateway.clone(), tenant, clearance, submitted, subject, streamed };
     let admitted = job.admit();
-    let (mut reply, response) = Reply::new(admitted.clone().unwrap_or_default());
+    let (mut reply, response) = Reply::new();
     drop(gateway.detach(async move {
         let started = Instant::now();
         let answer = match admitted {
             Ok(timeout) => job.run(body, timeout, &mut reply).await,
-            Err(verdict) => job.never_sent(verdict.into()).await,
+            Err(verdict) => job.never_sent(verdict.into(), &mut reply).await,
         };
         let answer = answer.unwrap_or_else(refused);
         job.gateway.metrics.answered(&job.tenant.org.id, &answer, started.elapsed());
@@ -131,7 +133,7 @@ impl Job {
                 Begun::Go(host) => return self.execute(body, &host, patience, reply).await,
                 Begun::Unplaced => match gateway.workers.propose_host(&self.subject.key().run).await {
                     Ok(host) => request.proposed_host = Some(host),
-                    Err(refusal) => return self.never_sent(refusal.into()).await,
+                    Err(refusal) => return self.never_sent(refusal.into(), reply).await,
                 },
                 Begun::StoreFull if files::frees_space(gateway, &tenant.org).await => {}
                 Begun::StoreFull => return Err(files::store_limit(gateway, &tenant.org)),
@@ -141,7 +143,7 @@ impl Job {
                     );
                     return Err(ApiError::invalid("args.inputs", rule));
                 }
-                Begun::Repeat(event) => match self.repeat(&event).await? {
+                Begun::Repeat(event) => match self.repeat(&event, give_up, reply).await? {
                     Some(answer) => return Ok(answer),
                     None if reply.is_abandoned() || Instant::now() > give_up => return Err(Refusal::lost().into()),
                     None => {
@@ -154,12 +156,15 @@ impl Job {
     }
 
     /// Records an operation that ended before it reached a worker.
-    async fn never_sent(&self, conclusion: Conclusion) -> Result<Answer, ApiError> {
+    async fn never_sent(&self, conclusion: Conclusion, reply: &mut Reply) -> Result<Answer, ApiError> {
         let (subject, outcome) = (self.subject.clone(), conclusion.outcome);
         let org = self.tenant.org.id.clone();
         match self.gateway.ledger.write(org, |ledger| events::refuse(ledger, subject, outcome)).await? {
             None => Ok(conclusion.answer),
-            Some(earlier) => self.repeat(&earlier).await?.ok_or_else(|| Refusal::lost().into()),
+            Some(earlier) => {
+                let deadline = Instant::now() + edge::ANSWER_TIMEOUT;
+                self.repeat(&earlier, deadline, reply).await?.ok_or_else(|| Refusal::lost().into())
+            }
         }
     }
 
@@ -170,9 +175,7 @@ impl Job {
         patience: Duration,
         reply: &mut Reply,
     ) -> Result<Answer, ApiError> {
-        let limit = if self.streamed { patience + READER_GRACE } else { patience };
-        let exchanged = timeout(limit, self.exchange(body, host, limit, reply)).await;
-        let conclusion = exchanged.unwrap_or_else(|_| Err(Refusal::lost())).unwrap_or_else(Conclusion::from);
+        let conclusion = self.exchange(body, host, patience, reply).await.unwrap_or_else(Conclusion::from);
         self.record(conclusion, host).await
     }
 
@@ -180,22 +183,22 @@ impl Job {
         &self,
         body: Bytes,
         host: &str,
-        limit: Duration,
+        patience: Duration,
         reply: &mut Reply,
     ) -> Result<Conclusion, Refusal> {
-        let workers = &self.gateway.workers;
+        let (workers, deadline) = (&self.gateway.workers, Instant::now() + patience);
         let mut request = workers.request_at(Method::POST, edge::OPS, &self.subject.key().run, Some(host));
         request = request.header(header::CONTENT_TYPE, "application/json");
         request = request.header(header::ACCEPT, if self.streamed { NDJSON } else { "application/json" });
         if let Some(fingerprints) = self.clearance.fingerprints() {
             request = request.header(edge::RECORDS_HEADER, fingerprints);
         }
-        let response = workers.send(request, whole(body), limit).await?;
-        let kind = response.headers().get(header::CONTENT_TYPE);
-        if self.streamed && kind.is_some_and(|kind| kind.as_bytes().starts_with(NDJSON.as_bytes())) {
-            return self.relay_stream(response.into_body(), reply).await;
+        let response = workers.send(request, whole(body), patience).await?;
+        if self.streamed && is_stream(&response) {
+            return self.relay(response.into_body(), Attempt::First, deadline, reply).await;
         }
-        let document = read_whole(response.into_body(), self.gateway.result_max_bytes()).await?;
+        let document = timeout_at(deadline, read_whole(response.into_body(), self.gateway.result_max_bytes())).await;
+        let document = document.map_err(|_| Refusal::lost())??;
         Ok(edge::compute(document.len(), || match verify::parse(&document) {
             Ok(raw) => self.conclude(raw, &ReceivedHashes::default()),
             Err(rejection) => rejection.into(),
@@ -204,51 +207,6 @@ impl Job {
 
     fn conclude(&self, raw: Value, received: &ReceivedHashes) -> Conclusion {
         Conclusion::of(raw, Expected::dispatch(&self.submitted).received(received), &self.clearance)
-    }
-
-    /// Passes output on as it comes, and keeps only its hashes to hold the result to.
-    async fn relay_stream(&self, body: Incoming, reply: &mut Reply) -> Result<Conclusion, Refusal> {
-        let broken = |why| Refusal { error: bad_evidence(why), dispatched: true };
-        let profile = self.gateway.manifest.profile(&self.subject.profile);
-        let mut room = profile.map_or(0, |profile| profile.limits.stream_max_bytes);
-        let (mut lines, mut received, mut has_output) =
-            (Lines::new(body, self.gateway.result_max_bytes()), Received::default(), false);
-        reply.start_stream();
-        let last = loop {
-            let line = lines.next().await?.ok_or_else(Refusal::lost)?;
-            let Ok(chunk) = serde_json::from_slice::<Chunk>(&line) else { break line };
-            let bytes = chunk.encoding.decode(&chunk.data).ok_or_else(|| broken("a piece of output is not base64"))?;
-            room = room.checked_sub(bytes.len() as u64).ok_or_else(|| broken("the output passes streamMaxBytes"))?;
-            received.update(chunk.stream, &bytes);
-            has_output = true;
-            // Only what was understood goes on.
-            reply.send_line(serde_json::to_vec(&chunk).unwrap_or_default()).await;
-        };
-        // Reading the answer's end lets the connection be used again.
-        tokio::spawn(timeout(POLL_PAUSES.1, async move { lines.next().await }));
-        let mut last = verify::parse(&last).map_err(|_| broken("a line is not JSON"))?;
-        if let Some(raw) = last.get_mut("result").map(Value::take).filter(|raw| !raw.is_null()) {
-            return Ok(self.conclude(raw, &received.finish()));
-        }
-        let error = last.get_mut("error").and_then(|error| serde_json::from_value(error.take()).ok());
-        let refusal = Refusal::from_worker(&error.ok_or_else(|| broken("a line is neither output nor a result"))?);
-        Err(if has_output && !refusal.dispatched { Refusal::lost() } else { refusal })
-    }
-
-    /// Answers an id that was dispatched before, from the worker's copy. `None` means that it has not ended yet.
-    async fn repeat(&self, earlier: &Event) -> Result<Option<Answer>, ApiError> {
-        if earlier.subject.dispatch_hash != self.submitted.hash {
-            return Err(ApiError::new(ErrorCode::DuplicateId, "a different dispatch has this id in this run"));
-        } else if earlier.outcome.evidence.is_none() && !earlier.outcome.is_open() {
-            return Err(as_recorded(&earlier.outcome));
-        }
-        let conclusion = match self.gateway.copy_of(earlier).await? {
-            Some((_, Some(raw))) => Conclusion::of(raw, Expected::dispatch(&self.submitted), &self.clearance),
-            Some((OpState::Queued | OpState::Running, None)) => return Ok(None),
-            None if is_in_transit(earlier) => return Ok(None),
-            _ => Refusal::expired().into(),
-        };
-        self.record(conclusion, earlier.host.as_deref().unwrap_or_default()).await.map(Some)
     }
 
     /// No result is given out before the ledger has it.
@@ -270,7 +228,7 @@ impl Job {
             if outcome.evidence.is_some() && stands.evidence != outcome.evidence {
                 return Err(as_recorded(&stands));
             }
-            if outcome.dispatched && self.may_have_stored(&answer) {
+            if outcome.dispatched && self.may_have_changed_the_store(&answer) {
                 files::measure(&self.gateway, &self.subject.key().run, host).await;
             }
             return Ok(answer);
@@ -281,9 +239,16 @@ impl Job {
         Err(ApiError::new(ErrorCode::LedgerUnavailable, message))
     }
 
-    fn may_have_stored(&self, answer: &Answer) -> bool {
+    fn may_have_changed_the_store(&self, answer: &Answer) -> bool {
         let Some(result) = answer.as_ref().map_or_else(|error| error.result.as_ref(), Some) else { return true };
-        let uses_state = self.submitted.dispatch.operation.exec().is_some_and(|args| args.state == Some(true));
-        uses_state || result["artifacts"].as_array().is_some_and(|artifacts| !artifacts.is_empty())
+        // Inputs that were staged for the operation go when it ends.
+        let is_staged = |input: &Input| input.path().as_str().starts_with(".staged");
+        let uses_files = |args: &ExecArgs| {
+            args.state == Some(true) || args.inputs.iter().flatten().chain(&args.stdin_from).any(is_staged)
+        };
+        let has_entries = |list: &Value| list.as_array().is_some_and(|entries| !entries.is_empty());
+        self.submitted.dispatch.operation.exec().is_some_and(uses_files)
+            || has_entries(&result["artifacts"])
+            || has_entries(&result["payload"]["nodes"])
     }
 }
