@@ -56,7 +56,9 @@ pub struct Admission {
     pub max_queued: usize,
     /// The bodies of all dispatches that are arriving, queued or running. Results that wait to be read get as much again.
     pub max_request_bytes: usize,
-    /// The results kept to answer a repeated dispatch.
+    /// The disk that one org's results and streamed output of the last ten minutes may take.
+    pub result_disk_bytes: u64,
+    /// The memory for results that the disk refuses.
     pub result_cache_bytes: usize,
     /// How long running operations may go on after SIGTERM.
     pub drain_seconds: u64,
@@ -70,6 +72,7 @@ impl Default for Admission {
             max_concurrent: 64,
             max_queued: 256,
             max_request_bytes: 256 << 20,
+            result_disk_bytes: 16 * GIB,
             result_cache_bytes: 12 << 20,
             drain_seconds: 20,
             request_timeout_seconds: 10,
@@ -83,6 +86,7 @@ impl Admission {
         require(self.max_queued <= 65_536, "admission.maxQueued", "must be at most 65536")?;
         let fits_one = (crate::wire::BODY_MAX_BYTES..=u32::MAX as usize).contains(&self.max_request_bytes);
         require(fits_one, "admission.maxRequestBytes", "must be from 8 MiB, the largest dispatch, to 4 GiB")?;
+        require(self.result_disk_bytes >= 1 << 20, "admission.resultDiskBytes", "must be at least 1 MiB")?;
         require(self.drain_seconds <= 86_400, "admission.drainSeconds", "must be at most 86400")?;
         let timeout = self.request_timeout_seconds;
         require((1..=3600).contains(&timeout), "admission.requestTimeoutSeconds", "must be from 1 to 3600")

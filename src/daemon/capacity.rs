@@ -81,10 +81,15 @@ impl Capacity {
         holding(json, Counted { bytes, total: Arc::clone(&self.result_bytes) })
     }
 
-    pub fn join_queue(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+    pub fn check_room_for_results(&self) -> Result<(), ApiError> {
         if self.result_bytes.load(Ordering::Relaxed) > self.result_max_bytes {
             return Err(at_capacity("too many large results have not been read"));
         }
+        Ok(())
+    }
+
+    pub fn join_queue(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        self.check_room_for_results()?;
         Arc::clone(&self.places).try_acquire_owned().map_err(|_| at_capacity("the queue is full"))
     }
 

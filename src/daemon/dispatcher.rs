@@ -7,25 +7,17 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::answers::Answer;
 use super::capacity::Turn;
 use super::disk::Berth;
-use super::registry::{Known, Live, Registered};
-use super::stream::{self, Lines};
+use super::registry::{Live, Registered};
 use super::{Daemon, to_json};
-use crate::evidence::Outcome;
+use crate::evidence::{Outcome, Subject};
 use crate::host::network::Unavailable;
 use crate::policy::admission::{self, Admitted, Verdict};
 use crate::sandbox::{self, Forward, Interruption, Job, Paused, Phase, Timings, Watchdog};
 use crate::store::{Hold, StateLease};
-use crate::wire::{ApiError, Cleanup, Dispatch, ErrorCode, Network, Reason, Submitted};
-
-/// A dispatch that is known, with its output if this caller is the one who streams it.
-pub struct Accepted {
-    pub known: Known,
-    pub lines: Option<Lines>,
-    /// To be held until the result is there.
-    pub repeat: Option<OwnedSemaphorePermit>,
-}
+use crate::wire::{ApiError, Dispatch, ErrorCode, Network, Reason, Submitted};
 
 /// What an admitted dispatch holds while it waits.
 struct Ticket {
@@ -45,7 +37,7 @@ impl Daemon {
         submitted: Submitted,
         is_streamed: bool,
         memory: Option<OwnedSemaphorePermit>,
-    ) -> Result<Accepted, ApiError> {
+    ) -> Result<Answer, ApiError> {
         crate::controls::arm();
         let are_assets_intact = self.host.assets.are_intact();
         if self.readiness.obstacle().is_some() || !are_assets_intact {
@@ -55,21 +47,18 @@ impl Daemon {
         let admit = || self.admit(dispatch, is_streamed, are_assets_intact);
         let registered = self.registry.register(&dispatch.key(), &submitted.hash, Instant::now(), admit)?;
         let (live, ticket) = match registered {
-            Registered::Repeat(known) => {
-                let repeat = matches!(known, Known::Live(_)).then(|| self.capacity.wait_as_repeat()).transpose()?;
-                return Ok(Accepted { known, lines: None, repeat });
-            }
+            Registered::Repeat(known) => return self.answer_again(known).await,
             Registered::New(live, ticket) => (live, ticket),
         };
-        let (forward, lines) =
-            (is_streamed && ticket.is_ok()).then(|| stream::channel(Arc::clone(&live.control))).unzip();
+        let answer = Answer { spool: Arc::clone(&live.spool), waiting: None };
         match ticket {
             Ok(ticket) => {
-                drop(tokio::spawn(Arc::clone(self).queue(Arc::clone(&live), submitted, ticket, forward, memory)))
+                let forward = is_streamed.then(|| self.results.forward(&live));
+                tokio::spawn(Arc::clone(self).queue(live, submitted, ticket, forward, memory));
             }
-            Err(denial) => self.publish(&live, &submitted, denial.into(), Timings::after_queue(Duration::ZERO)),
+            Err(denial) => Arc::clone(self).end_unstarted(live, submitted, denial, Duration::ZERO),
         }
-        Ok(Accepted { known: Known::Live(live), lines, repeat: None })
+        Ok(answer)
     }
 
     /// The outer error refuses the request. The inner one is a denial, which gets a signed result.
@@ -124,13 +113,13 @@ impl Daemon {
         let Some((berth, turn)) = turn else {
             drop(ticket);
             let verdict = Verdict::from(live.control.seal().unwrap_or(Interruption::Shutdown));
-            return self.publish(&live, &submitted, verdict.into(), Timings::after_queue(arrived.elapsed()));
+            return self.end_unstarted(live, submitted, verdict, arrived.elapsed());
         };
         // It may have changed while the operation waited.
         if let Some(check) = self.readiness.unsafe_setting() {
             drop((ticket, berth, turn));
             let verdict = Verdict::new(Reason::SandboxSetupFailed, format!("the host has become NO_GO ({check})"));
-            return self.publish(&live, &submitted, verdict.into(), Timings::after_queue(arrived.elapsed()));
+            return self.end_unstarted(live, submitted, verdict, arrived.elapsed());
         }
         live.is_running.store(true, Ordering::Relaxed);
         let Ticket { admitted, run, state, place } = ticket;
@@ -156,6 +145,10 @@ impl Daemon {
             tracing::error_span!("operation", org = %dispatch.org_id, run = %dispatch.run_id, id = %dispatch.id)
                 .entered();
         let (run, mut timings) = (dispatch.run_key(), Timings::after_queue(job.queued));
+        if let Err(verdict) = self.results.start(&Subject::of(&job.submitted)) {
+            drop((holdings, job.state.take(), hold));
+            return self.publish(live, &job.submitted, verdict.into(), timings);
+        }
         self.services.store.begin(&hold, &run, dispatch.run_expire_seconds);
         let (parked, in_use) = self.pool.take(job.can_start_warm(&self.services).then_some(&job.admitted.kind));
         let parked = parked.filter(Paused::is_current);
@@ -169,18 +162,28 @@ impl Daemon {
         self.has_worked.notify_one();
     }
 
-    fn publish(&self, live: &Live, submitted: &Submitted, outcome: Outcome, mut timings: Timings) {
+    /// On another thread, since the disk may keep a result's write waiting.
+    fn end_unstarted(self: Arc<Self>, live: Arc<Live>, submitted: Submitted, verdict: Verdict, queued: Duration) {
+        let timings = Timings::after_queue(queued);
+        tokio::task::spawn_blocking(move || self.publish(&live, &submitted, verdict.into(), timings));
+    }
+
+    fn publish(&self, live: &Live, submitted: &Submitted, mut outcome: Outcome, mut timings: Timings) {
         live.control.seal();
         if outcome.launched.is_none() {
             // Any other operation has removed them before it stored its outputs.
             let (store, key) = (Arc::clone(&self.services.store), submitted.dispatch.key());
             tokio::task::spawn_blocking(move || store.remove_staged(&key));
         }
-        let result = self.witness.sign(submitted, outcome);
+        if let Some(cause) = live.spool.refusal() {
+            outcome.note(Verdict::new(Reason::StoreFull, format!("the streamed output could not be kept: {cause}")));
+        }
+        let subject = Subject::of(submitted);
+        let result = self.witness.sign(&subject, outcome);
         let json = self.capacity.count_result(to_json(&result));
         timings.finished(Phase::Sign);
         self.metrics.count_result(&result, &timings);
-        self.registry.finish(live, json, Instant::now());
+        self.results.finish(&subject, &live.spool, json);
         let (status, reason) = (result.status.as_str(), result.reason.as_ref().map(Reason::as_str));
         tracing::debug!(org = %result.org_id, run = %result.run_id, id = %result.id, status, reason, "an operation finished");
     }
@@ -190,12 +193,5 @@ impl Daemon {
 fn after_panic() -> Outcome {
     let verdict =
         Verdict::new(Reason::CleanupFailed, "the supervisor failed inside this operation; its log says where");
-    let cleanup = Cleanup {
-        process_tree_reaped: false,
-        cgroup_killed: false,
-        cgroup_removed: false,
-        workspace_torn_down: false,
-        quota_released: false,
-    };
-    Outcome { cleanup, ..verdict.into() }
+    Outcome::unobserved(verdict)
 }

@@ -1,18 +1,22 @@
 //! The supervisor: its server, registry and pool.
 
+mod answers;
 mod capacity;
 mod disk;
 mod dispatcher;
 mod files;
+mod journal;
 mod metrics;
 mod pool;
 mod readiness;
 mod registry;
+mod results;
+mod room;
 mod routes;
 mod server;
 mod shares;
 mod socket;
-mod stream;
+mod spool;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -42,7 +46,8 @@ struct Daemon {
     witness: Witness,
     keys: Keys,
     readiness: readiness::Readiness,
-    registry: registry::Registry,
+    registry: Arc<registry::Registry>,
+    results: Arc<results::Results>,
     capacity: capacity::Capacity,
     disk: disk::Disk,
     pool: Arc<pool::Pool>,
@@ -76,9 +81,10 @@ impl Daemon {
             capability_shell_hash: assets.capability_shell.hash.clone(),
             manifest_hash: assets.manifest.hash.clone(),
         };
+        let results = Arc::new(results::Results::open(root.path.join("results"), &config.admission, &witness)?);
         let pool = pool::Pool::start(Arc::clone(&services), &config, readiness.obstacle().is_none())?;
         Ok(Arc::new(Self {
-            registry: registry::Registry::new(config.admission.result_cache_bytes),
+            registry: Arc::clone(&results.registry),
             capacity: capacity::Capacity::new(
                 &config,
                 load::supply(host.cgroups.as_ref().map(|branch| &*branch.path))?,
@@ -93,6 +99,7 @@ impl Daemon {
             witness,
             keys,
             readiness,
+            results,
             pool,
         }))
     }

@@ -1,6 +1,6 @@
 //! Which operations exist, so that one id never runs twice and a cancel finds its operation.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,20 +8,22 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
+use super::journal::Place;
+use super::room::{Account, Charge, Room};
+use super::spool::{Spool, SpoolFile};
 use crate::sandbox::{Control, Interruption};
 use crate::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey, RunKey};
 
-const REPEAT_WINDOW: Duration = Duration::from_secs(600);
 const EARLY_CANCEL_WINDOW: Duration = Duration::from_secs(60);
 const EARLY_CANCELS_MAX: usize = 65_536;
-/// About 100 bytes each.
+/// About 120 bytes each.
 const FINISHED_MAX: usize = 2_000_000;
 
 /// An operation's id, org and run, each as a hash under this process's secret key. Ten minutes of operations
 /// must be remembered, and their names can be 400 bytes.
-type Print = [u64; 3];
+pub type Print = [u64; 3];
 /// An id, and as much of its org and run as a cancel gave.
 type Pattern = (u64, Option<u64>, Option<u64>);
 
@@ -33,8 +35,9 @@ pub struct Live {
     /// Tells a queued operation that `control` has news.
     pub interrupted: Notify,
     pub is_running: AtomicBool,
-    result: watch::Sender<Option<Bytes>>,
-    print: Print,
+    pub spool: Arc<Spool>,
+    /// What its org's results take of the disk.
+    pub account: Arc<Account>,
     dispatch: u64,
 }
 
@@ -46,9 +49,7 @@ impl Live {
     }
 
     pub async fn result(&self) -> Bytes {
-        let mut published = self.result.subscribe();
-        let result = published.wait_for(Option::is_some).await;
-        result.ok().and_then(|result| result.clone()).unwrap_or_default()
+        self.spool.result().await
     }
 
     pub fn has_started(&self) -> bool {
@@ -58,8 +59,15 @@ impl Live {
 
 pub enum Known {
     Live(Arc<Live>),
-    /// With its result, unless that was dropped to bound memory.
-    Finished(Option<Bytes>),
+    Finished(Place, Beside),
+}
+
+/// What a finished operation has outside the journal. Most have nothing.
+#[derive(Clone, Default)]
+pub struct Beside {
+    pub file: Option<Arc<SpoolFile>>,
+    /// Its answer, if the disk refused that.
+    pub unwritten: Option<(Arc<Spool>, Arc<Charge>)>,
 }
 
 pub enum Registered<T> {
@@ -68,31 +76,39 @@ pub enum Registered<T> {
 }
 
 #[derive(Default)]
+struct Org {
+    finished: usize,
+    account: Arc<Account>,
+}
+
+/// The operations that ended in one segment of the journal, and what it holds of each org.
+#[derive(Default)]
+struct Batch {
+    prints: Vec<Print>,
+    charges: HashMap<u64, Charge>,
+}
+
+#[derive(Default)]
 struct Tables {
     live: BTreeMap<Print, Arc<Live>>,
     /// With the hash of each one's dispatch.
-    finished: BTreeMap<Print, u64>,
-    finish_order: VecDeque<(Instant, Print)>,
-    results: HashMap<Print, Bytes>,
-    result_order: VecDeque<Print>,
-    result_bytes: usize,
+    finished: BTreeMap<Print, (u64, Place)>,
+    beside: HashMap<Print, Beside>,
+    /// Those whose results have not been erased, by `in_run`.
+    by_run: BTreeSet<(u64, u64)>,
+    batches: HashMap<u32, Batch>,
+    orgs: HashMap<u64, Org>,
     early_cancels: HashMap<Pattern, Instant>,
     early_cancel_order: VecDeque<(Instant, Pattern)>,
 }
 
-impl Tables {
-    fn drop_oldest_result(&mut self) {
-        let oldest = self.result_order.pop_front().and_then(|print| self.results.remove(&print));
-        self.result_bytes -= oldest.map_or(0, |result| result.len());
-    }
+/// One hash for the org and the run, and then the id.
+fn in_run([id, org, run]: Print) -> (u64, u64) {
+    (org ^ run.rotate_left(1), id)
+}
 
-    fn forget_old(&mut self, now: Instant) {
-        while let Some((_, print)) = self.finish_order.pop_front_if(|(at, _)| now > *at + REPEAT_WINDOW) {
-            self.finished.remove(&print);
-            if self.result_order.front() == Some(&print) {
-                self.drop_oldest_result();
-            }
-        }
+impl Tables {
+    fn forget_old_cancels(&mut self, now: Instant) {
         let is_crowded = self.early_cancel_order.len() > EARLY_CANCELS_MAX;
         let mut must_go = usize::from(is_crowded);
         while let Some((at, pattern)) =
@@ -107,24 +123,27 @@ impl Tables {
 
     fn find(&self, print: &Print) -> Option<(Known, u64)> {
         let live = self.live.get(print).map(|live| (Known::Live(Arc::clone(live)), live.dispatch));
-        live.or_else(|| Some((Known::Finished(self.results.get(print).cloned()), *self.finished.get(print)?)))
+        live.or_else(|| {
+            let &(dispatch, place) = self.finished.get(print)?;
+            Some((Known::Finished(place, self.beside.get(print).cloned().unwrap_or_default()), dispatch))
+        })
     }
 }
 
 pub struct Registry {
     tables: Mutex<Tables>,
     secret: RandomState,
-    result_max_bytes: usize,
+    room: Arc<Room>,
 }
 
 impl Registry {
-    pub fn new(result_max_bytes: usize) -> Self {
-        Self { tables: Mutex::default(), secret: RandomState::new(), result_max_bytes }
+    pub fn new(room: Arc<Room>) -> Self {
+        Self { tables: Mutex::default(), secret: RandomState::new(), room }
     }
 
     fn tables(&self, now: Instant) -> MutexGuard<'_, Tables> {
         let mut tables = self.tables.lock();
-        tables.forget_old(now);
+        tables.forget_old_cancels(now);
         tables
     }
 
@@ -151,22 +170,27 @@ impl Registry {
         }
         let crowded =
             || ApiError::new(ErrorCode::AtCapacity, "the supervisor cannot track more operations; try again shortly");
-        if tables.finished.len() >= FINISHED_MAX {
+        let [id, org, run] = print;
+        let own = tables.orgs.get(&org);
+        // As with the disk, an org may have no more than is still free.
+        if tables.finished.len() + own.map_or(0, |own| own.finished) >= FINISHED_MAX {
             return Err(crowded());
+        } else if own.is_some_and(|own| !self.room.admits_more(&own.account)) {
+            let message = "the org's results of the last ten minutes fill its share of the disk \
+                           (admission.resultDiskBytes); try again as they expire";
+            return Err(ApiError::new(ErrorCode::AtCapacity, message));
         }
         let (accepted, control) = (accept()?, Arc::new(Control::new().map_err(|_| crowded())?));
-        let (interrupted, is_running, result) = (Notify::new(), AtomicBool::new(false), watch::Sender::new(None));
         let live = Arc::new(Live {
             key: key.clone(),
             arrived: now,
             control,
-            interrupted,
-            is_running,
-            result,
-            print,
+            interrupted: Notify::new(),
+            is_running: AtomicBool::new(false),
+            spool: Arc::default(),
+            account: Arc::clone(&tables.orgs.entry(org).or_default().account),
             dispatch,
         });
-        let [id, org, run] = print;
         for pattern in [(id, Some(org), Some(run)), (id, Some(org), None), (id, None, Some(run)), (id, None, None)] {
             if tables.early_cancels.remove(&pattern).is_some() {
                 live.interrupt(Interruption::Cancel);
@@ -176,23 +200,53 @@ impl Registry {
         Ok(Registered::New(live, accepted))
     }
 
-    pub fn finish(&self, live: &Live, result: Bytes, now: Instant) {
-        let mut tables = self.tables(now);
-        if tables.live.remove(&live.print).is_none() {
-            return;
+    pub fn account(&self, key: &OpKey) -> Arc<Account> {
+        Arc::clone(&self.tables.lock().orgs.entry(self.print(key)[1]).or_default().account)
+    }
+
+    /// Enters an end, whose record takes `bytes` of the journal.
+    pub fn finish(&self, key: &OpKey, dispatch_hash: &Digest, (place, bytes): (Place, u64), beside: Beside) {
+        let (print, tables) = (self.print(key), &mut *self.tables.lock());
+        tables.live.remove(&print);
+        let earlier = tables.finished.insert(print, (self.secret.hash_one(dispatch_hash), place));
+        tables.by_run.insert(in_run(print));
+        if beside.file.is_some() || beside.unwritten.is_some() {
+            tables.beside.insert(print, beside);
         }
-        tables.finished.insert(live.print, live.dispatch);
-        tables.finish_order.push_back((now, live.print));
-        if result.len() <= self.result_max_bytes {
-            tables.result_bytes += result.len();
-            while tables.result_bytes > self.result_max_bytes {
-                tables.drop_oldest_result();
+        let (org, batch) = (tables.orgs.entry(print[1]).or_default(), tables.batches.entry(place.segment).or_default());
+        org.finished += usize::from(earlier.is_none());
+        batch.prints.push(print);
+        batch.charges.entry(print[1]).or_insert_with(|| Charge::new(&org.account, 0)).add(bytes);
+    }
+
+    /// Frees the ids that ended in a segment, and returns the files that they had.
+    pub fn forget(&self, segment: u32) -> Vec<Arc<SpoolFile>> {
+        let (tables, mut files) = (&mut *self.tables.lock(), Vec::new());
+        for print in tables.batches.remove(&segment).unwrap_or_default().prints {
+            if tables.finished.get(&print).is_some_and(|(_, place)| place.segment == segment) {
+                tables.finished.remove(&print);
+                tables.by_run.remove(&in_run(print));
+                tables.orgs.entry(print[1]).and_modify(|org| org.finished -= 1);
+                files.extend(tables.beside.remove(&print).and_then(|beside| beside.file));
             }
-            tables.results.insert(live.print, result.clone());
-            tables.result_order.push_back(live.print);
         }
-        drop(tables);
-        live.result.send_replace(Some(result));
+        tables.orgs.retain(|_, org| org.finished > 0 || Arc::strong_count(&org.account) > 1);
+        files
+    }
+
+    /// The run's finished operations that may still have a result.
+    pub fn results_of(&self, run: &RunKey) -> Vec<(Print, Known)> {
+        let [org, run] = [run.org.as_str(), run.run.as_str()].map(|name| self.secret.hash_one(name));
+        let tables = self.tables.lock();
+        let ids = tables.by_run.range(in_run([0, org, run])..=in_run([u64::MAX, org, run]));
+        ids.map(|&(_, id)| [id, org, run]).filter_map(|print| Some((print, tables.find(&print)?.0))).collect()
+    }
+
+    /// The operation's id stays taken.
+    pub fn note_erased(&self, print: Print) {
+        let mut tables = self.tables.lock();
+        tables.by_run.remove(&in_run(print));
+        tables.beside.remove(&print);
     }
 
     pub fn find(&self, key: &OpKey, now: Instant) -> Option<Known> {
@@ -257,32 +311,48 @@ mod tests {
         live
     }
 
-    #[test]
-    fn an_id_is_remembered_for_ten_minutes_even_without_its_result() {
-        let (registry, now) = (Registry::new(10), Instant::now());
-        for id in ["old", "new"] {
-            registry.finish(&start(&registry, &key("a", id), now), Bytes::from("result"), now);
-        }
-        let last = now + REPEAT_WINDOW;
-        assert!(matches!(
-            register(&registry, &key("a", "new"), "first", last),
-            Ok(Registered::Repeat(Known::Finished(Some(_))))
-        ));
-        assert!(matches!(
-            register(&registry, &key("a", "old"), "first", last),
-            Ok(Registered::Repeat(Known::Finished(None)))
-        ));
-        assert_eq!(register(&registry, &key("a", "old"), "second", last).err(), Some(ErrorCode::DuplicateId));
-        start(&registry, &key("b", "old"), last);
+    fn registry() -> Registry {
+        Registry::new(Arc::new(Room { folder: std::env::temp_dir(), org_max_bytes: 100 }))
+    }
 
-        start(&registry, &key("a", "new"), last + Duration::from_secs(1));
+    fn run(registry: &Registry, key: &OpKey, segment: u32, bytes: u64) {
+        start(registry, key, Instant::now());
+        registry.finish(key, &Digest::of("first"), (Place::nowhere(segment), bytes), Beside::default());
+    }
+
+    #[test]
+    fn an_id_is_remembered_until_its_segment_goes() {
+        let (registry, now) = (registry(), Instant::now());
+        run(&registry, &key("a", "old"), 1, 10);
+        run(&registry, &key("a", "new"), 2, 10);
+        let is_repeat = |id| matches!(register(&registry, &key("a", id), "first", now), Ok(Registered::Repeat(_)));
+        assert!(is_repeat("old") && is_repeat("new"));
+        assert_eq!(register(&registry, &key("a", "old"), "second", now).err(), Some(ErrorCode::DuplicateId));
+        run(&registry, &key("b", "old"), 2, 10);
+        assert_eq!(registry.results_of(&key("a", "any").run).len(), 2);
+
+        registry.forget(1);
+        run(&registry, &key("a", "old"), 2, 10);
+        assert!(is_repeat("new"));
+        registry.forget(2);
         let tables = registry.tables.lock();
-        assert_eq!((tables.finished.len(), tables.results.len(), tables.result_bytes), (0, 0, 0));
+        assert_eq!((tables.finished.len(), tables.by_run.len(), tables.orgs.len()), (0, 0, 0));
+    }
+
+    #[test]
+    fn an_org_that_has_filled_its_share_waits_alone_and_keeps_its_results() {
+        let (registry, now) = (registry(), Instant::now());
+        run(&registry, &key("a", "large"), 1, 51);
+        assert_eq!(register(&registry, &key("a", "next"), "first", now).err(), Some(ErrorCode::AtCapacity));
+        assert!(matches!(register(&registry, &key("a", "large"), "first", now), Ok(Registered::Repeat(_))));
+        start(&registry, &key("b", "next"), now);
+        registry.forget(1);
+        start(&registry, &key("a", "next"), now);
     }
 
     #[test]
     fn a_refused_dispatch_leaves_its_id_free() {
-        let (registry, now) = (Registry::new(10), Instant::now());
+        let (registry, now) = (registry(), Instant::now());
         let refuse = || Err::<(), _>(ApiError::new(ErrorCode::AtCapacity, "full"));
         assert!(registry.register(&key("a", "op"), &Digest::of("other"), now, refuse).is_err());
         start(&registry, &key("a", "op"), now);
@@ -290,7 +360,7 @@ mod tests {
 
     #[test]
     fn an_early_cancel_lasts_a_minute_and_stays_in_its_org() {
-        let (registry, now) = (Registry::new(10), Instant::now());
+        let (registry, now) = (registry(), Instant::now());
         let scope = CancelScope { org_id: "a".parse().ok(), run_id: None };
         for id in ["soon", "late"] {
             assert!(matches!(registry.find_to_cancel(&id.parse().unwrap(), &scope, now), Ok(None)));

@@ -15,14 +15,12 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use super::dispatcher::Accepted;
 use super::registry::Known;
 use super::{Daemon, files, to_json};
 use crate::http::{self, Params};
 use crate::sandbox::Interruption;
 use crate::wire::{
-    self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, NDJSON, OpId, OpKey,
-    OpState,
+    self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, OpId, OpKey, OpState,
 };
 
 const JSON: &str = "application/json";
@@ -44,26 +42,16 @@ pub fn router(daemon: &Arc<Daemon>) -> Router {
         .route("/v1/sandbox/keys", get(async |State(daemon): Shared| Json(daemon.keys.clone())))
         .route("/v1/sandbox/openapi.json", get(async || Json(crate::wire::openapi())))
         .route("/metrics", get(render_metrics));
-    http::with_fallbacks(own.with_state(Arc::clone(daemon)).merge(files::routes(Arc::clone(&daemon.services.store))))
+    http::with_fallbacks(
+        own.with_state(Arc::clone(daemon))
+            .merge(files::routes(Arc::clone(&daemon.services.store), Arc::clone(&daemon.results))),
+    )
 }
 
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|_| ApiError::new(ErrorCode::Internal, "the supervisor failed; its log says where"))
-}
-
-/// A result inside more JSON. It can be large, and is not copied.
-fn around(
-    before: impl Into<Bytes>,
-    result: Bytes,
-    after: &'static str,
-) -> stream::Iter<std::array::IntoIter<Bytes, 3>> {
-    stream::iter([before.into(), result, after.into()])
-}
-
-fn result_expired() -> ApiError {
-    ApiError::new(ErrorCode::ResultExpired, "the operation has run, and its result was dropped to bound memory")
 }
 
 impl Daemon {
@@ -81,15 +69,6 @@ impl Daemon {
     }
 }
 
-impl Known {
-    pub(super) async fn result(self) -> Result<Bytes, ApiError> {
-        match self {
-            Self::Live(live) => Ok(live.result().await),
-            Self::Finished(result) => result.ok_or_else(result_expired),
-        }
-    }
-}
-
 async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
     let mut memory = None;
     let reserve = |bytes| daemon.capacity.reserve_request(&mut memory, bytes);
@@ -101,15 +80,8 @@ async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Resu
     }?;
 
     let is_streamed = http::wants_stream(&headers);
-    let Accepted { known, lines, repeat } = daemon.submit(submitted, is_streamed, memory).await?;
-    if !is_streamed || matches!(known, Known::Finished(None)) {
-        return Ok(([(header::CONTENT_TYPE, JSON)], known.result().await?).into_response());
-    }
-    let output = stream::unfold(lines, async |mut lines| Some((lines.as_mut()?.next().await?, lines)));
-    let result = async move { (known.result().await, repeat).0 };
-    let last = stream::once(result).flat_map(|result| around("{\"result\":", result.unwrap_or_default(), "}\n"));
-    Ok(([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(output.chain(last).map(Ok::<_, Infallible>)))
-        .into_response())
+    let answer = daemon.submit(submitted, is_streamed, memory).await?;
+    Ok(if is_streamed { answer.streamed() } else { answer.whole().await })
 }
 
 async fn cancel(State(daemon): Shared, params: Params, body: Body) -> Result<Json<CancelAnswer>, ApiError> {
@@ -118,25 +90,29 @@ async fn cancel(State(daemon): Shared, params: Params, body: Body) -> Result<Jso
     let state = match daemon.registry.find_to_cancel(&id, &scope, Instant::now())? {
         None => CancelState::Unknown,
         Some(Known::Live(live)) if live.interrupt(Interruption::Cancel) => CancelState::Cancelled,
-        Some(known) => {
+        Some(Known::Live(live)) => {
             // It is past cancelling, but may still be cleaning up.
-            let _ = known.result().await;
+            live.result().await;
             CancelState::Finished
         }
+        Some(Known::Finished(..)) => CancelState::Finished,
     };
     Ok(Json(CancelAnswer { id, state }))
 }
 
-async fn progress(State(daemon): Shared, params: Params) -> Result<Response, ApiError> {
+/// A caller that asks for a stream gets what a repeat would, with no risk of starting anything.
+async fn progress(State(daemon): Shared, params: Params, headers: HeaderMap) -> Result<Response, ApiError> {
     let key = OpKey::new(params.run()?, params.get("id")?);
     let unknown = || ApiError::new(ErrorCode::NotFound, "this run has had no such operation in the last ten minutes");
     let (state, result) = match daemon.registry.find(&key, Instant::now()).ok_or_else(unknown)? {
+        known if http::wants_stream(&headers) => return Ok(daemon.answer_again(known).await?.streamed()),
         Known::Live(live) => (if live.has_started() { OpState::Running } else { OpState::Queued }, Bytes::from("null")),
-        finished => (OpState::Finished, finished.result().await?),
+        finished => (OpState::Finished, daemon.answer_again(finished).await?.spool.result().await),
     };
     let start = format!("{{\"id\":{},\"state\":{},\"result\":", json!(key.id), json!(state));
     let length = [(header::CONTENT_LENGTH, start.len() + result.len() + 1)];
-    let body = Body::from_stream(around(start, result, "}").map(Ok::<_, Infallible>));
+    // A result can be large, and is not copied.
+    let body = Body::from_stream(stream::iter([start.into(), result, "}".into()]).map(Ok::<_, Infallible>));
     Ok(([(header::CONTENT_TYPE, JSON)], length, body).into_response())
 }
 

@@ -111,7 +111,7 @@ pub fn run_one(mut config: Config, submitted: Submitted) -> anyhow::Result<Resul
     config.pool.max = 0;
     new_runtime(&config)?.block_on(async {
         let daemon = start(config, false).await?;
-        let answer = async { daemon.submit(submitted, false, None).await?.known.result().await }.await;
+        let answer = async { Ok(daemon.submit(submitted, false, None).await?.spool.result().await) }.await;
         release(daemon).await;
         Ok(answer)
     })
@@ -124,6 +124,7 @@ async fn listen(daemon: &Arc<Daemon>, group: Option<u32>, mut stoppers: Stoppers
     tokio::select! {
         () = accept_all(daemon, &socket, &connections) => {}
         () = expire_runs(&daemon.services.store) => {}
+        () = expire_results(daemon) => {}
         () = shrink_when_idle(daemon) => {}
         () = drain_when_stopped(daemon, &mut stoppers) => {}
     }
@@ -175,6 +176,13 @@ async fn expire_runs(store: &Arc<Store>) {
                 .await;
         let pause = next.ok().and_then(Result::ok).unwrap_or(EXPIRY_RETRY_PAUSE);
         let _ = timeout(pause, store.expires_sooner.notified()).await;
+    }
+}
+
+async fn expire_results(daemon: &Arc<Daemon>) {
+    loop {
+        let daemon = Arc::clone(daemon);
+        sleep(spawn_blocking(move || daemon.results.expire()).await.unwrap_or(EXPIRY_RETRY_PAUSE)).await;
     }
 }
 

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod outcome;
+mod subject;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -10,10 +11,11 @@ use ed25519_dalek::{Signer as _, SigningKey};
 use serde_json::{Map, Value, json};
 
 pub use outcome::{Delivered, Launched, Outcome};
+pub use subject::Subject;
 
 use crate::wire::{
     DEVELOPMENT_BACKEND, Digest, OperationResult, PRODUCTION_BACKEND, SCHEMA_VERSION, SIGNATURE_ALGORITHM, Signature,
-    Status, Submitted, UNSIGNED_FIELDS, Unenforced, canonical_json,
+    Status, UNSIGNED_FIELDS, Unenforced, canonical_json,
 };
 
 /// What is the same in every result of one daemon.
@@ -31,8 +33,8 @@ pub struct Witness {
 }
 
 impl Witness {
-    pub fn sign(&self, submitted: &Submitted, outcome: Outcome) -> OperationResult {
-        let mut result = self.envelope(submitted, outcome);
+    pub fn sign(&self, subject: &Subject, outcome: Outcome) -> OperationResult {
+        let mut result = self.envelope(subject, outcome);
         // Set aside, so that large output is not copied only to be dropped.
         let unsigned = (result.stdout.take(), result.stderr.take(), result.payload.take());
         let lists = (std::mem::take(&mut result.artifacts), std::mem::take(&mut result.egress));
@@ -47,7 +49,7 @@ impl Witness {
         result
     }
 
-    fn envelope(&self, Submitted { dispatch, hash }: &Submitted, outcome: Outcome) -> OperationResult {
+    fn envelope(&self, subject: &Subject, outcome: Outcome) -> OperationResult {
         let Outcome { verdict, launched, payload, artifacts, egress, output: [stdout, stderr], .. } = outcome;
         let (reason, message) = verdict.map(|verdict| (verdict.reason, verdict.message)).unzip();
         let status = reason.as_ref().map_or(Status::Ok, |reason| reason.status());
@@ -55,12 +57,12 @@ impl Witness {
         let details = json!({"message": message, "payload": payload, "artifacts": artifacts, "egress": egress});
         OperationResult {
             schema_version: SCHEMA_VERSION,
-            id: dispatch.id.clone(),
-            org_id: dispatch.org_id.clone(),
-            run_id: dispatch.run_id.clone(),
-            correlation_id: dispatch.correlation_id.clone(),
-            op: dispatch.operation.name().to_owned(),
-            profile: dispatch.operation.profile().to_owned(),
+            id: subject.id.clone(),
+            org_id: subject.org_id.clone(),
+            run_id: subject.run_id.clone(),
+            correlation_id: subject.correlation_id.clone(),
+            op: subject.op.clone(),
+            profile: subject.profile.clone(),
             status,
             reason,
             event_type: status.event_type().to_owned(),
@@ -76,9 +78,9 @@ impl Witness {
             operation_manifest_hash: self.manifest_hash.clone(),
             sandbox_profile_hash: launched.map(|launched| launched.profile_hash.clone()),
             seccomp_profile_hash: launched.map(|launched| launched.seccomp_hash.clone()),
-            dispatch_hash: hash.clone(),
+            dispatch_hash: subject.dispatch_hash.clone(),
             inputs_hash: launched.map(|launched| launched.inputs_hash.clone()),
-            requested_network: dispatch.network,
+            requested_network: subject.network,
             effective_network: launched.map(|launched| launched.network),
             proxy: launched.and_then(|launched| launched.proxy.clone()),
             limits: launched.map(|launched| launched.limits.clone()),

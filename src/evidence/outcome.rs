@@ -70,6 +70,18 @@ impl Default for Delivered {
 }
 
 impl Outcome {
+    /// Of an operation whose end nobody saw, so that nothing is known to be gone.
+    pub fn unobserved(verdict: Verdict) -> Self {
+        let cleanup = Cleanup {
+            process_tree_reaped: false,
+            cgroup_killed: false,
+            cgroup_removed: false,
+            workspace_torn_down: false,
+            quota_released: false,
+        };
+        Self { cleanup, ..verdict.into() }
+    }
+
     /// Of several verdicts, the one that stands first in the status table is kept.
     pub fn note(&mut self, verdict: Verdict) {
         if self.verdict.as_ref().is_none_or(|noted| verdict.reason < noted.reason) {

@@ -14,9 +14,8 @@ const STREAMED_TAIL_MAX_BYTES: u64 = 256 << 10;
 
 /// A caller that takes output as it is written.
 pub trait Forward: Send {
+    /// It never waits for the caller.
     fn send(&self, chunk: Chunk);
-    /// While it is, the pipes are not read, and so the payload waits. The operation is woken when that changes.
-    fn is_behind(&self) -> bool;
 }
 
 /// The first and the last bytes of all that was pushed.
@@ -141,10 +140,6 @@ impl Output {
         self.files.as_ref().is_some_and(|files| files.is_cut)
     }
 
-    pub fn is_behind(&self) -> bool {
-        self.forward.as_ref().is_some_and(|forward| forward.is_behind())
-    }
-
     /// Whether the payload has written more than it may.
     pub fn must_stop(&self) -> bool {
         match self.on_cap {
@@ -254,10 +249,6 @@ mod tests {
     impl Forward for Arc<Mutex<Vec<Chunk>>> {
         fn send(&self, chunk: Chunk) {
             self.lock().push(chunk);
-        }
-
-        fn is_behind(&self) -> bool {
-            false
         }
     }
 

@@ -201,7 +201,7 @@ impl Running<'_> {
     }
 
     fn wait(&self, job: &Job, resources: &Resources, patience: Duration) -> nix::Result<Vec<Event>> {
-        let output = |index: usize| self.pipes[index].as_ref().filter(|_| !self.output.is_behind()).map(AsFd::as_fd);
+        let output = |index: usize| self.pipes[index].as_ref().map(AsFd::as_fd);
         let sources = [
             (Event::Report, Some(self.gate.as_fd()), PollFlags::POLLIN),
             (Event::Bell, Some(job.control.as_fd()), PollFlags::POLLIN),

@@ -141,7 +141,7 @@ class Gateway(Scenario):
 
     def test_a_reader_that_stalls_or_leaves_grows_nothing_and_the_end_is_recorded(self):
         before = [peak_bytes(self.gateway), peak_bytes(self.worker)]
-        sent = exec_argv(["yes", "x" * 1000], timeoutMs=1500)
+        sent = bash("printf %030000000d 0; sleep 600", allow=["sleep"], timeoutMs=1500)
         lines = self.gateway.stream(sent)
         next(lines)
         wait_for(lambda: self.supervisor.state(sent) == "finished", "the deadline")
@@ -209,7 +209,7 @@ class HostLimits(Scenario):
         *chunks, last = gateway.stream(sent := bash(flood, onOutputCap="truncate"))
         self.assertTrue(chunks)
         self.assert_ok(last["result"], truncated=True)
-        self.assertEqual(gateway.run(sent), last["result"])
+        self.assertEqual(gateway.run(sent) | {"stdout": None, "stderr": None}, last["result"])
         *_, last = gateway.stream(bash(flood))
         self.assertEqual(last["result"]["reason"], "output_cap_exceeded")
 

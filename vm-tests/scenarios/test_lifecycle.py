@@ -49,15 +49,6 @@ class Ids(Scenario):
         for index, scope in enumerate([{"run": run}, {}, {"run": run, "org": "other"}]):
             self.run_ok(bash(f"echo {index}", id=name, **scope), stdout=f"{index}\n")
 
-    def test_a_dropped_result_is_expired_and_does_not_run_again(self):
-        supervisor = self.start_supervisor(config={"admission": {"resultCacheBytes": 100_000}})
-        requests = [bash("printf %060000d 0; echo $SRANDOM >mark") for _ in range(4)]
-        for request in requests:
-            self.assert_ok(supervisor.run(request))
-        mark = supervisor.download(requests[0]["runId"], "mark")
-        self.assert_refused(supervisor.post(requests[0]), 410, "result_expired")
-        self.assertEqual(supervisor.download(requests[0]["runId"], "mark"), mark)
-
     def test_a_caller_that_disconnects_does_not_cancel(self):
         request = bash("sleep 600; echo finished", allow=["sleep"])
         connection = self.supervisor.send("POST", OPS, request)

@@ -58,7 +58,7 @@ class Streaming(Scenario):
     def test_a_reader_that_stalls_neither_grows_the_daemon_nor_extends_the_deadline(self):
         supervisor = self.start_supervisor()
         before = supervisor.memory_bytes()
-        request = exec_argv(["yes"], timeoutMs=3000)
+        request = bash("printf %030000000d 0; sleep 600", allow=["sleep"], timeoutMs=3000)
         connection = supervisor.send("POST", OPS, request, NDJSON)
         self.addCleanup(connection.close)
         wait_for(lambda: supervisor.state(request) == "finished", "the deadline")

@@ -21,9 +21,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
+use super::results::Results;
 use crate::http::{Params, read_body};
 use crate::store::{Store, StoreError};
-use crate::wire::{ApiError, Artifact, RunExpiry, RunKey, RunUsage};
+use crate::wire::{ApiError, Artifact, ErrorCode, RunExpiry, RunKey, RunUsage};
 
 const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 const PIECE_BYTES: usize = 256 << 10;
@@ -39,6 +40,7 @@ const THREADS: usize = 16;
 #[derive(Clone)]
 struct Files {
     store: Arc<Store>,
+    results: Arc<Results>,
     is_state: bool,
     turns: Arc<Turns>,
 }
@@ -51,14 +53,14 @@ struct Turns {
     hasher: RandomState,
 }
 
-pub fn routes(store: Arc<Store>) -> Router {
+pub fn routes(store: Arc<Store>, results: Arc<Results>) -> Router {
     let turns = Arc::new(Turns {
         threads: Semaphore::new(THREADS).into(),
         state_threads: Semaphore::new(STATE_THREADS).into(),
         state_queues: (0..STATE_QUEUES).map(|_| Arc::default()).collect(),
         hasher: RandomState::new(),
     });
-    let artifacts = Files { store, is_state: false, turns };
+    let artifacts = Files { store, results, is_state: false, turns };
     let state = Files { is_state: true, ..artifacts.clone() };
     let one_file = || get(download).put(upload::upload).delete(remove);
     Router::new()
@@ -160,7 +162,16 @@ async fn remove(State(files): State<Files>, params: Params) -> Result<Json<Value
 async fn remove_run(State(files): State<Files>, params: Params) -> Result<Json<Value>, ApiError> {
     let run = params.run()?;
     let turn = (files.state_queue(&run).lock_owned().await, files.turns.threads.clone().acquire_owned().await);
-    files.holding(turn, move |store| store.remove_run(&run)).await.map(|()| Json(json!({})))
+    let results = Arc::clone(&files.results);
+    // An operation lets go of the store a moment before its result is kept, and that result must be erased too.
+    if results.registry.is_busy(&run) {
+        return Err(ApiError::new(
+            ErrorCode::RunBusy,
+            "an operation of this run is queued or running; wait for it, or cancel it",
+        ));
+    }
+    let remove = move |store: &Store| store.remove_run(&run).and_then(|()| Ok(results.erase(&run)?));
+    files.holding(turn, remove).await.map(|()| Json(json!({})))
 }
 
 async fn usage(State(files): State<Files>, params: Params) -> Result<Json<RunUsage>, ApiError> {
