@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::ensure;
 
@@ -46,7 +47,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         ensure!(!nothing_listens(&socket).await, "no daemon listens on {}; {advice}", socket.display());
         // The verifier would refuse a control run's results before the probes could show anything.
         let builder = Client::builder().socket(socket).development(true).verify(!controls::any_layer_is_away());
-        selftest::run(&builder.connect().await?, &options, progress).await
+        selftest::run(&builder.max_wait(Duration::ZERO).connect().await?, &options, progress).await
     })?;
     if args.json { print_json(&report) } else { print(summary(&report)) }?;
     Ok(if report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })

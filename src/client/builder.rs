@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 
 use super::private::PrivateDaemon;
 use super::transport::{Endpoint, Transport};
 use super::trust::{KeySource, Trust};
+use super::turn::Turns;
 use super::{Client, Error, Shared, nothing_listens, pinning};
 use crate::verify::{TrustedKeys, Verifier};
 use crate::wire::DEFAULT_SOCKET;
@@ -27,6 +29,7 @@ pub struct Builder {
     pin_file: Option<PathBuf>,
     development: bool,
     unverified: bool,
+    max_wait: Option<Duration>,
     binary: Option<PathBuf>,
     private_root: Option<PathBuf>,
     private_config: Option<PathBuf>,
@@ -79,6 +82,11 @@ impl Builder {
         Self { unverified: !verify, ..self }
     }
 
+    /// How long a dispatch waits for its turn at a busy service. The default has no bound, and zero does not wait.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait: Some(max_wait), ..self }
+    }
+
     /// The program for a private daemon. The default is `$SANDBOX_SUPERVISOR_BIN`, or else found on `PATH`.
     pub fn binary(self, path: impl Into<PathBuf>) -> Self {
         Self { binary: Some(path.into()), ..self }
@@ -117,6 +125,7 @@ impl Builder {
         let trust = (!self.unverified).then(|| Trust::new(source, self.verifier, self.development));
         let transport =
             Transport::new(endpoint, self.token.as_deref(), self.authorities.as_deref()).map_err(Error::Setup)?;
-        Ok(Client(Arc::new(Shared { transport, trust, manifest: Mutex::default(), private })))
+        let turns = Turns::new(self.max_wait.unwrap_or(Duration::MAX));
+        Ok(Client(Arc::new(Shared { transport, trust, turns, manifest: Mutex::default(), private })))
     }
 }

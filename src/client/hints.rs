@@ -153,7 +153,7 @@ fn refused_program(
     let refuses_any = result.extensions.get("allowAll").is_none_or(|all| all != "any_program");
     let line = stderr.lines().rfind(|line| refuses_any && mentions_refusal(line))?;
     let words = line.rsplit([' ', ':', ',', '\'', '"', '(', ')', '‘', '’']).filter(|word| !word.is_empty());
-    let mut approved = words.filter_map(|word| find_approved(profile?, word));
+    let mut approved = words.filter_map(|word| find_approved(profile?, word, false));
     let all = sent.operation.exec().is_some_and(|args| args.allow_all == Some(true));
     if let Some(program) = approved.find(|program| !all && !sent.allowed_executables.contains(program)) {
         return Some(format!("{program} is not on this operation's allowlist; add it to allowedExecutables"));
@@ -169,9 +169,10 @@ fn refused_program(
     about_exec.then(|| advice.to_owned())
 }
 
-/// The approved executable that a path, or a bare name on the profile's `PATH`, stands for.
-pub(super) fn find_approved<'a>(profile: &'a ProfileView, name: &str) -> Option<&'a SandboxPath> {
-    let exactly = |path: &str| profile.executables.iter().find(|approved| approved.as_str() == path);
+/// The approved executable that a path, or a bare name on the profile's `PATH`, stands for. Allowing `all` adds some.
+pub(super) fn find_approved<'a>(profile: &'a ProfileView, name: &str, all: bool) -> Option<&'a SandboxPath> {
+    let others = if all { &profile.other_programs[..] } else { &[] };
+    let exactly = |path: &str| profile.executables.iter().chain(others).find(|approved| approved.as_str() == path);
     let on_path = |name: &str| profile.path.iter().find_map(|folder| exactly(&format!("{folder}/{name}")));
     if !name.contains('/') {
         return on_path(name);

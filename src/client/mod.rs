@@ -12,16 +12,18 @@
 //! # }
 //! ```
 //!
-//! A client sends each dispatch once. After an [`Error::Transport`], sending the same [`Dispatch`] again is safe
-//! for as long as the service remembers it.
+//! A client sends a dispatch again only while a busy service has not accepted it. After an [`Error::Transport`],
+//! sending the same [`Dispatch`] again is safe for as long as the service remembers it.
 
 #![forbid(unsafe_code)]
 
 mod builder;
 mod error;
 mod files;
+mod folder;
 mod hints;
 mod outcome;
+mod overflow;
 mod pinning;
 mod private;
 mod run;
@@ -31,6 +33,7 @@ mod tests;
 pub(crate) mod tls;
 pub(crate) mod transport;
 mod trust;
+mod turn;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -43,27 +46,31 @@ use tokio::sync::Mutex;
 
 pub use builder::Builder;
 pub use error::Error;
-pub use files::{Download, Files};
+pub use files::{Download, Files, Step};
+pub use folder::Transfer;
 pub use hints::Hint;
 pub use outcome::Outcome;
 pub(crate) use private::nothing_listens;
-#[cfg(feature = "appliance")]
-pub(crate) use run::normal_path;
 pub use run::{Allow, Run};
 pub use stream::{Event, OutputStream};
 pub use transport::TransportError;
+#[cfg(feature = "appliance")]
+pub(crate) use {hints::respell, overflow::overflow_of, run::normal_path};
 
 use crate::verify::{self, Expected, ReceivedHashes};
 use crate::wire::{
-    ApiError, CancelAnswer, CancelScope, CancelState, Dispatch, Health, Keys, ManifestView, NDJSON, OpKey, OpState,
-    OpStatus, RunKey, Submitted,
+    ApiError, ArtifactPath, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Digest, Dispatch, Health, Input,
+    Keys, ManifestView, NDJSON, OpId, OpKey, OpState, OpStatus, Operation, OperationResult, RunKey, Stream, Submitted,
 };
+use overflow::Overflow;
 use transport::{Transport, read_whole, run_route, whole};
 
 /// The largest inline output, written with JSON's longest escapes, and a full run's list of files.
 const ANSWER_MAX_BYTES: usize = 512 << 20;
 /// How long a manifest is used to resolve names before it is fetched again.
 const MANIFEST_LIFETIME: Duration = Duration::from_secs(30);
+/// Nobody may know a random name any more, so such a run ends this long after its last use.
+pub(crate) const FRESH_RUN_EXPIRY: Duration = Duration::from_secs(86_400);
 
 /// Clones share connections, keys and any private daemon, which ends with the last of them.
 #[derive(Clone)]
@@ -72,6 +79,7 @@ pub struct Client(Arc<Shared>);
 struct Shared {
     transport: Transport,
     trust: Option<trust::Trust>,
+    turns: turn::Turns,
     manifest: Mutex<Option<(Instant, Arc<ManifestView>)>>,
     private: Option<private::PrivateDaemon>,
 }
@@ -100,41 +108,40 @@ impl Client {
         Run::new(self.clone(), key)
     }
 
-    /// A run with a fresh name.
+    /// A run with a fresh name, which expires a day after its last use. [`Run::expiring`] changes that.
     pub fn new_run(&self, org: &str) -> Result<Run, Error> {
         let run = fresh_name("run").parse().map_err(Error::invalid("run"))?;
-        Ok(self.for_run(RunKey::new(org.parse().map_err(Error::invalid("org"))?, run)))
+        Ok(self.for_run(RunKey::new(org.parse().map_err(Error::invalid("org"))?, run)).expiring(Some(FRESH_RUN_EXPIRY)))
     }
 
     /// Runs one operation. `Ok` is the status `ok`, with any exit code. Dropping the future does not cancel.
     pub async fn dispatch(&self, dispatch: &Dispatch) -> Result<Outcome, Error> {
-        self.dispatch_json(to_json(dispatch)).await
+        let (sent, mut result, raw) = self.exchange(self.body_of(dispatch).await?).await?;
+        Overflow::take(self.files_of(dispatch), dispatch, &mut result).append_to(&mut result).await?;
+        self.conclude(result, raw, &sent.dispatch, None).await
     }
 
-    /// Like `dispatch`, for a dispatch that is already JSON. It is sent byte for byte.
+    /// Like `dispatch`, for a dispatch that is already JSON. It is sent byte for byte, and the result is not added
+    /// to: output past the cap stays in the run.
     pub async fn dispatch_json(&self, body: Vec<u8>) -> Result<Outcome, Error> {
-        let (sent, response) = self.post(body, "application/json").await?;
-        let raw = result_in(response).await?;
-        self.conclude(raw, &sent, &ReceivedHashes::default(), None).await
+        let (sent, result, raw) = self.exchange(body).await?;
+        self.conclude(result, raw, &sent.dispatch, None).await
     }
 
     /// Runs one operation, and yields its output as it is written.
     pub async fn stream(&self, dispatch: &Dispatch) -> Result<OutputStream, Error> {
-        let (sent, response) = self.post(to_json(dispatch), NDJSON).await?;
+        let (sent, response) = self.post(self.body_of(dispatch).await?, NDJSON).await?;
         OutputStream::open(self.clone(), sent, response).await
     }
 
     /// Safe to repeat. A cancel that arrives before its dispatch is remembered for a minute.
     pub async fn cancel(&self, op: &OpKey) -> Result<CancelState, Error> {
+        self.0.turns.cancel(op);
         let scope = CancelScope { org_id: Some(op.run.org.clone()), run_id: Some(op.run.run.clone()) };
         self.cancel_within(&op.id, &scope).await
     }
 
-    pub(crate) async fn cancel_within(
-        &self,
-        id: &crate::wire::OpId,
-        scope: &CancelScope,
-    ) -> Result<CancelState, Error> {
+    pub(crate) async fn cancel_within(&self, id: &OpId, scope: &CancelScope) -> Result<CancelState, Error> {
         let request = self.request(Method::POST, &format!("/v1/sandbox/ops/{id}/cancel"));
         let response =
             self.send(request.header(header::CONTENT_TYPE, "application/json"), whole(to_json(scope))).await?;
@@ -168,7 +175,7 @@ impl Client {
         self.get("/v1/sandbox/keys").await
     }
 
-    async fn recent_manifest(&self) -> Result<Arc<ManifestView>, Error> {
+    pub(crate) async fn recent_manifest(&self) -> Result<Arc<ManifestView>, Error> {
         let mut held = self.0.manifest.lock().await;
         if let Some((_, view)) = held.as_ref().filter(|(fetched, _)| fetched.elapsed() < MANIFEST_LIFETIME) {
             return Ok(view.clone());
@@ -176,17 +183,51 @@ impl Client {
         Ok(held.insert((Instant::now(), Arc::new(self.manifest().await?))).1.clone())
     }
 
+    fn files_of(&self, dispatch: &Dispatch) -> Files {
+        self.for_run(dispatch.run_key()).expiring(dispatch.run_expire_seconds.map(Duration::from_secs)).files()
+    }
+
+    /// Standard input that no request can hold goes through the store. Its path has its hash, so that a repeat is
+    /// the same dispatch only if its input is the same.
+    pub(crate) async fn body_of(&self, dispatch: &Dispatch) -> Result<Vec<u8>, Error> {
+        let body = to_json(dispatch);
+        let args = dispatch.operation.exec().filter(|args| body.len() > BODY_MAX_BYTES && args.stdin_from.is_none());
+        let stdin = args.and_then(|args| args.stdin_encoding.unwrap_or_default().decode(args.stdin.as_deref()?));
+        let (Some(args), Some(stdin)) = (args, stdin) else { return Ok(body) };
+        let path = staged_path(&dispatch.id, Digest::of(&stdin).as_str())?;
+        self.files_of(dispatch).staged_for(dispatch.id.clone()).write(&path, stdin.into_owned()).await?;
+        let mut args = args.clone();
+        (args.stdin, args.stdin_encoding, args.stdin_from) = (None, None, Some(Input::Path(path)));
+        Ok(to_json(&Dispatch { operation: Operation::from(args), ..dispatch.clone() }))
+    }
+
+    async fn exchange(&self, body: Vec<u8>) -> Result<(Submitted, OperationResult, Value), Error> {
+        let (sent, response) = self.post(body, "application/json").await?;
+        let raw = result_in(response).await?;
+        let result = self.verify(&raw, Expected::dispatch(&sent).received(&ReceivedHashes::default())).await?;
+        Ok((sent, result, raw))
+    }
+
     async fn post(&self, body: Vec<u8>, accept: &str) -> Result<(Submitted, Response<Incoming>), Error> {
         let sent = Dispatch::parse(&body).map_err(Error::Refused)?;
+        let (mut turn, body) = (self.0.turns.join(sent.dispatch.key()), bytes::Bytes::from(body));
         if let Some(trust) = &self.0.trust {
             trust.verifier(self).await?;
         }
-        let request = self.request(Method::POST, "/v1/sandbox/ops");
-        let request = request.header(header::CONTENT_TYPE, "application/json").header(header::ACCEPT, accept);
-        Ok((sent, self.0.transport.send(request, whole(body)).await?))
+        loop {
+            let request = self.request(Method::POST, "/v1/sandbox/ops");
+            let request = request.header(header::CONTENT_TYPE, "application/json").header(header::ACCEPT, accept);
+            let response = self.0.transport.send(request, whole(body.clone())).await?;
+            // A limit that waiting does not lift, such as a full store, comes without this header.
+            if response.status().is_success() || !response.headers().contains_key(header::RETRY_AFTER) {
+                return Ok((sent, response));
+            }
+            let (status, answer) = read_json(response).await?;
+            turn.wait(refusal(status, &answer)).await?;
+        }
     }
 
-    async fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<crate::wire::OperationResult, Error> {
+    async fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Error> {
         match &self.0.trust {
             Some(trust) => trust.verify(self, raw, expected).await,
             None => serde_json::from_value(raw.clone()).map_err(|error| Error::Protocol(error.to_string())),
@@ -195,18 +236,17 @@ impl Client {
 
     async fn conclude(
         &self,
+        result: OperationResult,
         raw: Value,
-        sent: &Submitted,
-        received: &ReceivedHashes,
-        streamed_stderr: Option<&[u8]>,
+        sent: &Dispatch,
+        streamed_complaints: Option<&[u8]>,
     ) -> Result<Outcome, Error> {
-        let result = self.verify(&raw, Expected::dispatch(sent).received(received)).await?;
-        let inline = result.stderr_data();
-        let stderr = inline.as_deref().or(streamed_stderr).unwrap_or_default();
+        let inline = if complaints_of(sent) == Stream::Stdout { result.stdout_data() } else { result.stderr_data() };
+        let stderr = streamed_complaints.or(inline.as_deref()).unwrap_or_default();
         let tail = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(hints::STDERR_TAIL_BYTES)..]);
         let manifest = if hints::mentions_refusal(&tail) { self.recent_manifest().await.ok() } else { None };
         let profile = manifest.as_ref().and_then(|manifest| manifest.profiles.get(&result.profile));
-        let hints = hints::explain(&result, Some(&sent.dispatch), profile, &tail);
+        let hints = hints::explain(&result, Some(sent), profile, &tail);
         Error::unless_ok(Outcome { result, raw, hints })
     }
 
@@ -233,6 +273,17 @@ impl Client {
         read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
         Ok(())
     }
+}
+
+/// Where an operation's own inputs lie, so that they meet no artifact of the caller's.
+pub(crate) fn staged_path(op: &OpId, name: &str) -> Result<ArtifactPath, Error> {
+    format!(".staged/{op}/{name}").parse().map_err(Error::invalid("path"))
+}
+
+/// The stream that has the program's complaints.
+fn complaints_of(sent: &Dispatch) -> Stream {
+    let is_merged = sent.operation.exec().is_some_and(|args| args.merge_streams == Some(true));
+    if is_merged { Stream::Stdout } else { Stream::Stderr }
 }
 
 /// `PREFIX-` and 96 random bits.

@@ -1,11 +1,16 @@
 //! One run: operations that share files.
 
+use std::time::Duration;
+
+use http::{Method, header};
+use serde_json::Value;
+
 use super::hints::find_approved;
-use super::transport::run_route;
-use super::{Client, Error, Files, Outcome, fresh_name};
+use super::transport::{run_route, whole};
+use super::{Client, Error, Files, Outcome, fresh_name, to_json, typed};
 use crate::wire::{
-    BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OpKey, Operation, ProfileView, RunKey, RunUsage,
-    SandboxPath,
+    BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OnOutputCap, OpKey, Operation, ProfileView, RunExpiry,
+    RunKey, RunUsage, SandboxPath,
 };
 
 const DEFAULT_CWD: &str = "/workspace/output";
@@ -18,7 +23,7 @@ pub enum Allow {
     Nothing,
     /// Paths, or bare names on the profile's `PATH`.
     Programs(Vec<String>),
-    /// All that the profile approves, and these files under its `executableRoots`.
+    /// All that the profile approves, and these programs.
     All(Vec<String>),
 }
 
@@ -27,11 +32,28 @@ pub enum Allow {
 pub struct Run {
     client: Client,
     key: RunKey,
+    expire_seconds: Option<u64>,
 }
 
 impl Run {
     pub(super) fn new(client: Client, key: RunKey) -> Self {
-        Self { client, key }
+        Self { client, key, expire_seconds: None }
+    }
+
+    /// Makes each dispatch and upload ask that the run expire this long after its last use. With `None` they ask
+    /// for nothing, and the run keeps the expiry that it has, which at first is none.
+    #[must_use]
+    pub fn expiring(self, after: Option<Duration>) -> Self {
+        Self { expire_seconds: after.map(whole_seconds), ..self }
+    }
+
+    /// Sets the run's expiry now, or with `None` clears it. Later dispatches and uploads leave it as it is.
+    pub async fn set_expiry(&mut self, after: Option<Duration>) -> Result<(), Error> {
+        let request = self.client.request(Method::PUT, &(run_route(&self.key) + "/expiry"));
+        let body = whole(to_json(&RunExpiry { seconds: after.map(whole_seconds) }));
+        typed::<Value>(self.client.send(request.header(header::CONTENT_TYPE, "application/json"), body).await?).await?;
+        self.expire_seconds = None;
+        Ok(())
     }
 
     pub fn client(&self) -> &Client {
@@ -44,12 +66,12 @@ impl Run {
 
     /// The store that takes outputs and gives inputs.
     pub fn files(&self) -> Files {
-        Files::new(self.client.clone(), run_route(&self.key) + "/artifacts")
+        Files::new(self.client.clone(), run_route(&self.key) + "/artifacts", self.expire_seconds)
     }
 
     /// The lasting folder that an operation with `state` sees at `/workspace/state`.
     pub fn state(&self) -> Files {
-        Files::new(self.client.clone(), run_route(&self.key) + "/state")
+        Files::new(self.client.clone(), run_route(&self.key) + "/state", self.expire_seconds)
     }
 
     /// How much its artifacts, logs and state hold together.
@@ -70,10 +92,14 @@ impl Run {
     /// A dispatch in this run with a fresh id, no network and no allowed executable.
     pub fn new_dispatch(&self, operation: impl Into<Operation>) -> Dispatch {
         let id = fresh_name("op").parse().expect("a fresh name is an id");
-        Dispatch::new(OpKey::new(self.key.clone(), id), operation)
+        Dispatch {
+            run_expire_seconds: self.expire_seconds,
+            ..Dispatch::new(OpKey::new(self.key.clone(), id), operation)
+        }
     }
 
     /// A dispatch for a program, with names resolved to exact paths. Adjust it, then dispatch or stream it.
+    /// Unless `args` says otherwise, output past the cap is stored and fetched, so the program finishes.
     pub async fn prepare(&self, mut args: ExecArgs, allow: &Allow) -> Result<Dispatch, Error> {
         let manifest = self.client.recent_manifest().await?;
         let name = args.profile.as_deref().unwrap_or(DEFAULT_PROFILE);
@@ -84,13 +110,15 @@ impl Run {
             Allow::Programs(programs) => (false, &programs[..]),
             Allow::All(programs) => (true, &programs[..]),
         };
+        let all = all || args.allow_all == Some(true);
         let programs = args.argv.iter().take(1).chain(others);
         let mut allowed =
-            programs.map(|program| resolve(program, cwd, name, profile)).collect::<Result<Vec<_>, _>>()?;
+            programs.map(|program| resolve(program, cwd, name, profile, all)).collect::<Result<Vec<_>, _>>()?;
         if let Some(program) = args.argv.first_mut() {
             *program = allowed[0].to_string();
         }
-        allowed.extend(profile.filter(|_| all).into_iter().flat_map(|profile| profile.executables.clone()));
+        args.allow_all = all.then_some(true).or(args.allow_all);
+        args.on_output_cap.get_or_insert(OnOutputCap::Store);
         allowed.sort();
         allowed.dedup();
         Ok(Dispatch { allowed_executables: allowed, ..self.new_dispatch(args) })
@@ -105,11 +133,21 @@ impl Run {
     }
 }
 
+fn whole_seconds(time: Duration) -> u64 {
+    time.as_secs_f64().ceil() as u64
+}
+
 /// A path that the profile does not approve is sent all the same, as is anything under an unknown profile:
 /// refusing is the supervisor's job, and its denial is evidence.
-fn resolve(program: &str, cwd: &str, name: &str, profile: Option<&ProfileView>) -> Result<SandboxPath, Error> {
+fn resolve(
+    program: &str,
+    cwd: &str,
+    name: &str,
+    profile: Option<&ProfileView>,
+    all: bool,
+) -> Result<SandboxPath, Error> {
     let bare = !program.contains('/');
-    match profile.map(|profile| find_approved(profile, program)) {
+    match profile.map(|profile| find_approved(profile, program, all)) {
         Some(Some(approved)) => Ok(approved.clone()),
         Some(None) if bare => Err(Error::ProgramNotFound { program: program.to_owned(), profile: name.to_owned() }),
         _ => normal_path(if bare { "/usr/bin" } else { cwd }, program).parse().map_err(Error::invalid("program")),

@@ -7,10 +7,11 @@ use hyper::body::Incoming;
 use serde_json::Value;
 
 use super::hints::STDERR_TAIL_BYTES;
+use super::overflow::Overflow;
 use super::transport::{Lines, TransportError};
-use super::{ANSWER_MAX_BYTES, Client, Error, Outcome, carried_result, result_in};
-use crate::verify::{self, Received, ReceivedHashes};
-use crate::wire::{Chunk, NDJSON, Stream, Submitted};
+use super::{ANSWER_MAX_BYTES, Client, Error, Outcome, carried_result, complaints_of, result_in};
+use crate::verify::{self, Expected, Received, ReceivedHashes};
+use crate::wire::{Chunk, NDJSON, OperationResult, Stream, Submitted};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -25,42 +26,84 @@ pub enum Event {
 pub struct OutputStream {
     client: Client,
     sent: Submitted,
-    lines: Option<Lines>,
+    stage: Stage,
     received: Received,
-    stderr_tail: Vec<u8>,
     any_arrived: bool,
-    /// A result that has arrived and is not yet verified.
-    unverified: Option<(Value, ReceivedHashes)>,
-    ready: VecDeque<Result<Event, Error>>,
+    complaints: Vec<u8>,
+}
+
+enum Stage {
+    Reading(Lines),
+    Verifying(Value, ReceivedHashes),
+    Finishing(Box<Rest>),
+    Over,
+}
+
+/// What follows a verified result.
+struct Rest {
+    /// The repeat of a dispatch that was first answered inline has its output in the result.
+    inline: VecDeque<(Stream, Vec<u8>)>,
+    overflow: Overflow,
+    result: OperationResult,
+    raw: Value,
 }
 
 impl OutputStream {
     pub(super) async fn open(client: Client, sent: Submitted, response: Response<Incoming>) -> Result<Self, Error> {
         let kind = response.headers().get(header::CONTENT_TYPE);
-        let (lines, unverified) = if kind.is_some_and(|kind| kind.as_bytes().starts_with(NDJSON.as_bytes())) {
-            (Some(Lines::new(response.into_body(), ANSWER_MAX_BYTES)), None)
+        let stage = if kind.is_some_and(|kind| kind.as_bytes().starts_with(NDJSON.as_bytes())) {
+            Stage::Reading(Lines::new(response.into_body(), ANSWER_MAX_BYTES))
         } else {
-            (None, Some((result_in(response).await?, ReceivedHashes::default())))
+            Stage::Verifying(result_in(response).await?, ReceivedHashes::default())
         };
-        let (received, stderr_tail, ready) = Default::default();
-        Ok(Self { client, sent, lines, received, stderr_tail, any_arrived: false, unverified, ready })
+        Ok(Self { client, sent, stage, received: Received::default(), any_arrived: false, complaints: Vec::new() })
     }
 
-    /// Output, then `Finished` or an error, then `None`. Dropping the future loses nothing, so it suits `select!`.
+    /// Output, then `Finished` or an error, then `None`. Output past the stream's cap comes once the program has
+    /// ended. Dropping the future loses nothing, so it suits `select!`.
     pub async fn next(&mut self) -> Result<Option<Event>, Error> {
-        if let Some(lines) = &mut self.lines {
-            let line = lines.next().await.map_err(Error::from);
-            let output = line.and_then(|line| self.take_line(line)).inspect_err(|_| self.lines = None)?;
-            if output.is_some() {
-                return Ok(output);
+        let event = self.advance().await;
+        match &event {
+            Ok(Some(Event::Output(stream, bytes))) if *stream == complaints_of(&self.sent.dispatch) => {
+                self.complaints.extend_from_slice(&bytes[bytes.len().saturating_sub(STDERR_TAIL_BYTES)..]);
+                self.complaints.drain(..self.complaints.len().saturating_sub(STDERR_TAIL_BYTES));
+            }
+            Ok(Some(Event::Output(..))) => {}
+            _ => self.stage = Stage::Over,
+        }
+        event
+    }
+
+    async fn advance(&mut self) -> Result<Option<Event>, Error> {
+        loop {
+            match &mut self.stage {
+                Stage::Reading(lines) => {
+                    let line = lines.next().await?;
+                    if let Some(output) = self.take_line(line)? {
+                        return Ok(Some(output));
+                    }
+                }
+                Stage::Verifying(raw, received) => {
+                    let result = self.client.verify(raw, Expected::dispatch(&self.sent).received(received)).await?;
+                    let raw = raw.take();
+                    self.stage = Stage::Finishing(Box::new(self.rest_of(result, raw)));
+                }
+                Stage::Finishing(rest) => {
+                    let output = match rest.inline.pop_front() {
+                        None => rest.overflow.next().await?,
+                        inline => inline,
+                    };
+                    if let Some((stream, bytes)) = output {
+                        return Ok(Some(Event::Output(stream, bytes)));
+                    }
+                    let (result, raw) = (rest.result.clone(), rest.raw.clone());
+                    let outcome =
+                        self.client.conclude(result, raw, &self.sent.dispatch, Some(&self.complaints)).await?;
+                    return Ok(Some(Event::Finished(Box::new(outcome))));
+                }
+                Stage::Over => return Ok(None),
             }
         }
-        if let Some((raw, received)) = &self.unverified {
-            let concluded = self.client.conclude(raw.clone(), &self.sent, received, Some(&self.stderr_tail)).await;
-            self.unverified = None;
-            self.queue_end(concluded);
-        }
-        self.ready.pop_front().transpose()
     }
 
     /// Returns output, or else notes the result.
@@ -69,9 +112,9 @@ impl OutputStream {
         let line = verify::parse(&line.ok_or_else(cut)?).map_err(|why| Error::Protocol(why.to_string()))?;
         if line.get("stream").is_none() {
             let raw = carried_result(StatusCode::OK, line)?;
-            self.unverified = Some((raw, std::mem::take(&mut self.received).finish()));
+            let verifying = Stage::Verifying(raw, std::mem::take(&mut self.received).finish());
             // Its end is at most moments away, and reading it lets the connection be used again.
-            if let Some(mut lines) = self.lines.take() {
+            if let Stage::Reading(mut lines) = std::mem::replace(&mut self.stage, verifying) {
                 tokio::spawn(tokio::time::timeout(
                     std::time::Duration::from_secs(1),
                     async move { lines.next().await },
@@ -83,21 +126,14 @@ impl OutputStream {
         let bytes = chunk.encoding.decode(&chunk.data).ok_or_else(|| Error::Protocol("bad base64".to_owned()))?;
         self.received.update(chunk.stream, &bytes);
         self.any_arrived = true;
-        if chunk.stream == Stream::Stderr {
-            self.stderr_tail.extend_from_slice(&bytes);
-            self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
-        }
         Ok(Some(Event::Output(chunk.stream, bytes.into_owned())))
     }
 
-    /// The repeat of a dispatch that was first answered inline has its output in the result.
-    fn queue_end(&mut self, concluded: Result<Outcome, Error>) {
-        if let Some(outcome) = concluded.as_ref().map_or_else(Error::outcome, Some).filter(|_| !self.any_arrived) {
-            for (stream, bytes) in [(Stream::Stdout, outcome.stdout_data()), (Stream::Stderr, outcome.stderr_data())] {
-                let bytes = bytes.filter(|bytes| !bytes.is_empty());
-                self.ready.extend(bytes.map(|bytes| Ok(Event::Output(stream, bytes.into_owned()))));
-            }
-        }
-        self.ready.push_back(concluded.map(|outcome| Event::Finished(Box::new(outcome))));
+    fn rest_of(&self, mut result: OperationResult, raw: Value) -> Rest {
+        let streams = [(Stream::Stdout, result.stdout_data()), (Stream::Stderr, result.stderr_data())];
+        let inline = streams.into_iter().filter_map(|(stream, bytes)| Some((stream, bytes?.into_owned())));
+        let inline = inline.filter(|(_, bytes)| !self.any_arrived && !bytes.is_empty()).collect();
+        let overflow = Overflow::take(self.client.files_of(&self.sent.dispatch), &self.sent.dispatch, &mut result);
+        Rest { inline, overflow, result, raw }
     }
 }

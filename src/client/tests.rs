@@ -22,7 +22,10 @@ fn signed(patch: Value) -> Value {
 /// A client of a server that gives every request this answer.
 async fn answered(status: u16, kind: &'static str, body: String) -> (Client, tempfile::TempDir) {
     let answer = async move || (StatusCode::from_u16(status).unwrap(), [("content-type", kind)], body).into_response();
-    let router = Router::new().route("/v1/sandbox/ops", post(answer.clone())).fallback(get(answer));
+    served(Router::new().route("/v1/sandbox/ops", post(answer.clone())).fallback(get(answer))).await
+}
+
+async fn served(router: Router) -> (Client, tempfile::TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let listener = tokio::net::UnixListener::bind(folder.path().join("socket")).unwrap();
     tokio::spawn(async { axum::serve(listener, router).await });
@@ -63,6 +66,38 @@ async fn a_stream_yields_the_output_of_an_inline_result() {
     assert!(matches!(events.next().await, Ok(Some(Event::Output(Stream::Stdout, bytes))) if bytes == b"42\n"));
     assert!(matches!(events.next().await, Ok(Some(Event::Finished(_)))));
     assert!(matches!(events.next().await, Ok(None)));
+}
+
+#[tokio::test]
+async fn output_past_the_cap_is_fetched_checked_and_then_removed() {
+    let asked = patched(fixture::dispatch(), &json!({"args": {"onOutputCap": "store"}}));
+    let rest = json!({"path": ".overflow/op_1/stdout", "bytes": 1, "hash": Digest::of([0xff]), "executable": false});
+    let result = sign(patched(result_for(&asked), &json!({"artifacts": [rest]})), &key(1));
+    let stored = Arc::new(parking_lot::Mutex::new(Some(vec![0xfe])));
+    let (read, removed) = (stored.clone(), stored.clone());
+    let gone = (StatusCode::NOT_FOUND, json!({"error": ApiError::new(ErrorCode::NotFound, "")}).to_string());
+    let file = get(async move || read.lock().clone().ok_or(gone)).delete(async move || *removed.lock() = None);
+    let router = Router::new().route("/v1/sandbox/ops", post(async move || result.to_string())).fallback(file);
+    let (client, _folder) = served(router).await;
+    let asked = Dispatch::parse(asked.to_string().as_bytes()).unwrap().dispatch;
+    assert!(matches!(client.dispatch(&asked).await, Err(Error::Protocol(_))));
+    assert!(stored.lock().replace(vec![0xff]).is_some());
+    let outcome = client.dispatch(&asked).await.unwrap();
+    assert_eq!(outcome.stdout_data().unwrap().as_ref(), b"42\n\xff");
+    assert!(outcome.artifacts.is_empty() && outcome.raw["stdout"] == "42\n");
+    assert_eq!(client.dispatch(&asked).await.unwrap_err().code(), Some(&ErrorCode::ResultExpired));
+}
+
+#[tokio::test]
+async fn only_a_limit_that_passes_is_waited_for() {
+    let refused =
+        || (StatusCode::TOO_MANY_REQUESTS, json!({"error": ApiError::new(ErrorCode::OrgLimit, "")}).to_string());
+    let passing = || ([(header::RETRY_AFTER, "1")], refused()).into_response();
+    let answers = vec![refused().into_response(), signed(json!({})).to_string().into_response(), passing(), passing()];
+    let answers = Arc::new(parking_lot::Mutex::new(answers));
+    let (client, _folder) = served(Router::new().fallback(async move || answers.lock().pop().unwrap())).await;
+    assert_eq!(client.dispatch(&sent()).await.unwrap().stdout_text(), "42\n");
+    assert_eq!(client.dispatch(&sent()).await.unwrap_err().code(), Some(&ErrorCode::OrgLimit));
 }
 
 #[tokio::test]

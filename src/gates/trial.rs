@@ -25,7 +25,8 @@ pub struct Service {
 impl Service {
     /// Without a verifier the client believes what it is told, which is enough to ask for health or keys.
     pub async fn client(&self, verifier: Option<Verifier>, development: bool) -> Result<Client, client::Error> {
-        let builder = Client::builder().url(&self.url).token(&self.token).development(development);
+        let builder =
+            Client::builder().url(&self.url).token(&self.token).development(development).max_wait(Duration::ZERO);
         let builder =
             self.authorities.iter().fold(builder, |builder, pem| builder.certificate_authorities(pem.as_str()));
         match verifier {
@@ -110,6 +111,8 @@ impl<'a> Trial<'a> {
 
     /// A dispatch of `args` that may also start the programs in `allowed`.
     pub async fn prepare(&self, args: ExecArgs, allowed: &[&str]) -> anyhow::Result<Dispatch> {
+        // The gates check the protocol's own default.
+        let args = ExecArgs { on_output_cap: Some(args.on_output_cap.unwrap_or_default()), ..args };
         let allow = Allow::Programs(allowed.iter().map(|name| (*name).to_owned()).collect());
         Ok(Dispatch { timeout_ms: Some(OPERATION_TIMEOUT_MS), ..self.run.prepare(args, &allow).await? })
     }

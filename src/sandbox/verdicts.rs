@@ -135,7 +135,7 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
     }
     if counters.is_shm_full {
         let message = "/dev/shm is full; raise the profile's shmMaxBytes".to_owned();
-        hit("shm".to_owned().into(), !ended_well, Reason::WorkspaceQuotaExceeded, message);
+        hit(LimitHit::Shm, !ended_well, Reason::WorkspaceQuotaExceeded, message);
     }
     for (root, shortage) in &counters.full_roots {
         let (limit, bytes_key, files_key) = match root {
