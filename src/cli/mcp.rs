@@ -8,7 +8,7 @@ use rmcp::ServiceExt;
 
 use super::run::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, Files, Service, block_on};
-use crate::client::Allow;
+use crate::client::{Allow, FRESH_RUN_EXPIRY, Run};
 use crate::mcp::{Server, Session, Settings};
 use crate::wire::{BROWSER_PROFILE, DEFAULT_PROFILE, Network, OrgId, RunId, RunKey};
 
@@ -54,14 +54,27 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         network: if args.network == "off" { Network::Off } else { Network::ProxyOnly },
     };
     let session = Arc::new(Session::open(run.clone(), settings).await?);
+    let keeping = args.run.is_none().then(|| tokio::spawn(keep_alive(run.clone())));
     let served = signals.unless(async {
         let connection = Server::new(session.clone()).serve(rmcp::transport::stdio()).await;
         Ok(connection.context("the MCP client did not connect")?.waiting().await.map(drop)?)
     });
     let served = served.await.or_else(|error| if error.is::<Signalled>() { Ok(()) } else { Err(error) });
+    if let Some(keeping) = keeping {
+        keeping.abort();
+        let _ = keeping.await;
+    }
     let tidied = signals.unless(async {
         session.close().await;
         if args.run.is_none() { run.delete().await.context("cannot remove the run") } else { Ok(()) }
     });
     served.and(tidied.await)
+}
+
+/// The run expires in case this process is killed, and must not while an agent is only idle.
+async fn keep_alive(mut run: Run) {
+    loop {
+        tokio::time::sleep(FRESH_RUN_EXPIRY / 24).await;
+        let _ = run.set_expiry(Some(FRESH_RUN_EXPIRY)).await;
+    }
 }

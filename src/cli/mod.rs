@@ -23,7 +23,6 @@ mod service;
 mod settings;
 mod smoke;
 mod token;
-mod transfer;
 mod trust;
 mod units;
 mod validate;

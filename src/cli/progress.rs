@@ -1,51 +1,38 @@
 //! A line on a terminal that shows how far a long transfer has come.
 
-use std::io::{IsTerminal, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::units::size;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+use crate::client::{Files, Step};
 
 const QUIET_FOR: Duration = Duration::from_millis(500);
 const REDRAW_EVERY: Duration = Duration::from_millis(200);
-const CLEAR_LINE: &str = "\r\x1b[K";
 
-/// Counts the bytes of one transfer, which may be of many files.
-#[derive(Clone, Default)]
-pub struct Meter(Arc<AtomicU64>);
-
-struct ClearOnDrop;
-
-impl Drop for ClearOnDrop {
-    fn drop(&mut self) {
-        let _ = write!(std::io::stderr(), "{CLEAR_LINE}");
-    }
-}
-
-impl Meter {
-    pub fn add(&self, bytes: usize) {
-        self.0.fetch_add(bytes as u64, Ordering::Relaxed);
-    }
-
-    pub async fn show_during<T>(&self, verb: &str, total: Option<u64>, transfer: impl Future<Output = T>) -> T {
-        tokio::select! {
-            outcome = transfer => outcome,
-            never = self.draw(verb, total), if std::io::stderr().is_terminal() => match never {},
+/// Shows what `transfer` moves through the files that it is given.
+pub async fn shown<T>(verb: &'static str, files: Files, transfer: impl AsyncFnOnce(Files) -> T) -> T {
+    let bar = ProgressBar::hidden().with_prefix(verb).with_finish(ProgressFinish::AndClear);
+    let style = |template| ProgressStyle::with_template(template).expect("the template is well formed");
+    bar.set_style(style("{prefix} {bytes}, {bytes_per_sec}"));
+    let observer = bar.clone();
+    let files = files.observed_by(move |step| match step {
+        Step::Planned(0) => {}
+        Step::Planned(bytes) => {
+            observer.set_length(bytes);
+            observer.set_style(style("{prefix} {bytes} of {total_bytes}, {bytes_per_sec} {wide_bar}"));
         }
-    }
-
-    async fn draw(&self, verb: &str, total: Option<u64>) -> std::convert::Infallible {
-        let started = Instant::now();
+        Step::Moved(bytes) => observer.inc(bytes),
+    });
+    let draw = async {
         tokio::time::sleep(QUIET_FOR).await;
-        let _clear = ClearOnDrop;
-        loop {
-            let done = self.0.load(Ordering::Relaxed);
-            let share = total.map(|total| format!(" of {} ({}%)", size(total), done * 100 / total.max(1)));
-            let rate = size((done as f64 / started.elapsed().as_secs_f64()) as u64);
-            let _ =
-                write!(std::io::stderr(), "{CLEAR_LINE}{verb} {}{}, {rate}/s", size(done), share.unwrap_or_default());
-            tokio::time::sleep(REDRAW_EVERY).await;
-        }
-    }
+        bar.set_draw_target(ProgressDrawTarget::stderr());
+        bar.enable_steady_tick(REDRAW_EVERY);
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        outcome = transfer(files) => outcome,
+        never = draw => never,
+    };
+    bar.finish_and_clear();
+    outcome
 }

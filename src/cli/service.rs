@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use super::verify::read_keys;
-use crate::client::{Client, nothing_listens};
+use crate::client::{Builder, Client, nothing_listens};
 use crate::config::{Config, ROOT_VARIABLE, SOCKET_VARIABLE};
 
 pub const DEFAULT_ORG: &str = "local";
@@ -56,6 +56,10 @@ impl Service {
     }
 
     pub async fn connect(&self, files: Files) -> anyhow::Result<Client> {
+        Ok(self.builder(files).await?.connect().await?)
+    }
+
+    pub async fn builder(&self, files: Files) -> anyhow::Result<Builder> {
         let mut builder = Client::builder().development(self.development);
         if !self.public_key.is_empty() {
             builder = builder.trusted_keys(read_keys(&self.public_key)?);
@@ -67,7 +71,7 @@ impl Service {
             builder = builder.token(crate::operator::tokens::read_token(path)?);
         }
         if let Some(url) = &self.url {
-            return Ok(builder.url(url).connect().await?);
+            return Ok(builder.url(url));
         }
         let socket = self.socket()?;
         if nothing_listens(&socket).await {
@@ -79,7 +83,7 @@ impl Service {
                 builder = builder.private_root(lasting_root()?);
             }
         }
-        Ok(builder.socket(socket).connect().await?)
+        Ok(builder.socket(socket))
     }
 
     /// A flag or the variable spares a caller who may not read the configuration.

@@ -18,6 +18,11 @@ pub fn parse_milliseconds(text: &str) -> Result<u64, &'static str> {
     whole(seconds.map(|seconds: f64| seconds * 1000.0)).ok_or("must be a time of at least 1ms, such as 30, 500ms or 2m")
 }
 
+/// Like `parse_milliseconds`, and also `0`.
+pub fn parse_duration(text: &str) -> Result<std::time::Duration, &'static str> {
+    if text.trim() == "0" { Ok(0) } else { parse_milliseconds(text) }.map(std::time::Duration::from_millis)
+}
+
 fn whole(number: Option<f64>) -> Option<u64> {
     number.filter(|number| (1.0..=2f64.powi(53)).contains(number)).map(|number| number.round() as u64)
 }

@@ -37,8 +37,8 @@ class Typed(Scenario):
     def sandboxed(self, *args, **options):
         return self.typed("run", "--timeout", "4m", *args, **options)
 
-    def started(self, *args, **options):
-        argv = [machine.binary(), "run", *MODE, "--socket", self.supervisor.socket]
+    def started(self, *args, service=None, **options):
+        argv = [machine.binary(), "run", *MODE, *(service or ["--socket", self.supervisor.socket])]
         options = {"stdin": subprocess.DEVNULL, **PIPES, **options}
         process = subprocess.Popen([*argv, "--timeout", "10m", *args], **options)
         self.enterContext(process)
@@ -62,7 +62,7 @@ class Run(Typed):
 
     def test_a_refused_child_is_explained_as_a_guess(self):
         script = ["--", "bash", "-c", "ls /workspace"]
-        self.assert_ended(self.sandboxed(*script), 126, says="guess: /usr/bin/ls is not on")
+        self.assert_ended(self.sandboxed(*script), 126, says="add it to --allow")
         self.assert_ended(self.sandboxed("--allow", "ls", *script), 0)
         self.assert_ended(self.sandboxed("--allow-all", *script), 0)
 
@@ -99,6 +99,13 @@ class RunOnTheHost(Typed):
         ):
             with self.subTest(args):
                 self.assert_ended(self.typed("run", *args), code, "", says)
+
+    @needs("/usr/sbin/nologin")
+    def test_allowing_all_is_one_argument_and_finds_any_name_on_the_path(self):
+        result = json.loads(self.sandboxed("--json", "--allow-all", "--", "nologin").stdout)
+        self.assert_ok(result, exitCode=1)
+        self.assertEqual(result["extensions"]["allowAll"], "any_program")
+        self.assert_ended(self.sandboxed("--", "nologin"), 127)
 
     def test_development_results_need_the_flag(self):
         done = self.supervisor.cli("run", "--json", "--", "true")
@@ -140,8 +147,8 @@ class RunOnTheHost(Typed):
         self.assertEqual((process.wait(), process.stderr.read()), (141, b""))
 
     def test_a_signal_cancels_although_nobody_reads(self):
-        process = self.started("--", "bash", "-c", "while :; do printf %4096s; done")
-        program = self.supervisor.wait_for_program("bash")
+        process = self.started("--", "python3", "-c", f"print(' ' * {MIB}); {WAIT}")
+        program = self.supervisor.wait_for_program("python3")
         process.terminate()
         wait_for(lambda: not os.path.exists(f"/proc/{program.pid}"), "the program to end")
         process.communicate()
@@ -151,12 +158,11 @@ class RunOnTheHost(Typed):
         here = self.folder()
         (here / "data/deep").mkdir(parents=True)
         (here / "data/deep/é 50%?.txt").write_text("a")
-        (here / "data/link").symlink_to(here / "one.txt")
         (here / "one.txt").write_text("b")
         script = "mkdir new; cat ../input/data/*/* ../input/one.txt >new/both; chmod +x new/both"
         inputs = ["--input", "data", "--input", "one.txt", "--output", "out"]
         done = self.sandboxed("--allow-all", *inputs, "--", "bash", "-ec", script, cwd=here)
-        self.assert_ended(done, 0, says="data/link is left out")
+        self.assert_ended(done, 0)
         self.assertEqual((here / "out/new/both").read_text(), "ab")
         self.assertTrue(os.access(here / "out/new/both", os.X_OK))
 
@@ -189,10 +195,11 @@ class RunOnTheHost(Typed):
         command("git", "init", "-q", repository)
         author = ["-c", "user.name=a", "-c", "user.email=a@a.invalid"]
         command("git", *author, "commit", "-qm", "first", "--allow-empty", cwd=repository)
+        command("git", "gc", "-q", cwd=repository)
         script = "git clone -q ../input/repo /tmp/copy; git -C /tmp/copy log --format=%s"
         options = ["--profile", "build", "--allow-all", "--input", repository]
         done = self.sandboxed(*options, "--", "bash", "-ec", script)
-        self.assert_ended(done, 0, "first\n", "empty folder(s)")
+        self.assert_ended(done, 0, "first\n")
 
     def test_a_private_daemon_reads_the_configuration_and_loses_no_output(self):
         here = self.folder()
@@ -311,9 +318,9 @@ class Commands(Typed):
             process.stdin.flush()
             shown = b""
             with suppress(OSError):  # the terminal closes if the command fails
-                while b"sent 1 MiB" not in shown:
+                while b"sent 1.00 MiB" not in shown:
                     shown += os.read(leader, 4096)
-            self.assertIn(b"sent 1 MiB", shown)
+            self.assertIn(b"sent 1.00 MiB", shown)
             self.assertEqual(process.communicate()[0].split(), [b"1048576", b"-", b"slow"])
 
     def test_profiles(self):
@@ -326,6 +333,9 @@ class Commands(Typed):
             list(json.loads(self.typed("profiles", "--json", "small").stdout)), ["small"]
         )
         self.assert_ended(self.typed("profiles", "nope"), 1, says="default")
+
+    def test_help_groups_the_commands(self):
+        self.assertRegex(cli("--help").stdout, r"(?s)Run code:\n  run .*Operate a host:\n  serve ")
 
     @needs("bash")
     def test_completions_and_manuals(self):

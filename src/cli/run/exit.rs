@@ -43,6 +43,7 @@ pub fn after_error(error: &anyhow::Error) -> ExitCode {
     ExitCode::from(match error.downcast_ref() {
         Some(Error::ProgramNotFound { .. }) => NOT_FOUND,
         Some(Error::Refused(refusal)) if matches!(refusal.code, ErrorCode::Denied | ErrorCode::Forbidden) => DENIED,
+        Some(Error::Refused(refusal)) if refusal.code == ErrorCode::Cancelled => 128 + libc::SIGKILL as u8,
         _ => SANDBOX_FAULT,
     })
 }

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Context;
 
@@ -54,7 +55,7 @@ fn exit_code(result: &OperationResult) -> ExitCode {
 
 async fn send(args: &Args, body: Vec<u8>, dispatch: &Dispatch) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
-    let client = args.service.connect(Files::Throwaway).await?;
+    let client = args.service.builder(Files::Throwaway).await?.max_wait(Duration::ZERO).connect().await?;
     let running = async { Ok(client.dispatch_json(body).await.or_else(Error::into_outcome)?) };
     let outcome = cancelling_at_signal(&client, dispatch, running, &mut signals).await?;
     print_json(&outcome.raw)?;

@@ -5,15 +5,17 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Context;
-use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::spool::Spool;
 use crate::cli::service::note;
 use crate::client::{Client, Error, Event, Outcome};
-use crate::wire::{Dispatch, Stream};
+use crate::wire::{Dispatch, ErrorCode};
 
 /// How long a cancelled operation may take to answer.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a reader may hold this command up once it has been told to stop.
+const READER_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The command ends as if this signal had killed it.
 #[derive(Debug, thiserror::Error)]
@@ -61,28 +63,7 @@ impl Signals {
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Delivery {
-    Streamed,
-    Inline,
-}
-
 /// A result of any status. At a signal it cancels and waits for the result; at a second one it leaves.
-pub async fn to_its_end(
-    client: &Client,
-    dispatch: &Dispatch,
-    delivery: Delivery,
-    signals: &mut Signals,
-) -> anyhow::Result<Outcome> {
-    let running = async {
-        match delivery {
-            Delivery::Streamed => relay(client, dispatch).await,
-            Delivery::Inline => Ok(client.dispatch(dispatch).await.or_else(Error::into_outcome)?),
-        }
-    };
-    cancelling_at_signal(client, dispatch, running, signals).await
-}
-
 pub async fn cancelling_at_signal(
     client: &Client,
     dispatch: &Dispatch,
@@ -96,7 +77,9 @@ pub async fn cancelling_at_signal(
     };
     let cancelled = async {
         let (outcome, ()) = tokio::join!(running, cancel(client, dispatch));
-        outcome
+        let never_began =
+            |error: &anyhow::Error| error.downcast_ref().and_then(Error::code) == Some(&ErrorCode::Cancelled);
+        outcome.map_err(|error| if never_began(&error) { Signalled(number).into() } else { error })
     };
     signals
         .unless(async { tokio::time::timeout(CANCEL_PATIENCE, cancelled).await.map_err(|_| Signalled(number))? })
@@ -109,29 +92,40 @@ async fn cancel(client: &Client, dispatch: &Dispatch) {
     }
 }
 
-async fn relay(client: &Client, dispatch: &Dispatch) -> anyhow::Result<Outcome> {
-    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
-    let mut events = client.stream(dispatch).await?;
-    loop {
-        let written = match events.next().await.transpose().context("the stream ended without a result")? {
-            Ok(Event::Output(Stream::Stdout, bytes)) => write(&mut stdout, &bytes).await,
-            Ok(Event::Output(Stream::Stderr, bytes)) => write(&mut stderr, &bytes).await,
-            Ok(Event::Finished(outcome)) => return Ok(*outcome),
-            Err(error) => return Ok(error.into_outcome()?),
-        };
-        // Nobody reads any more, which would have ended the program too.
-        if let Err(error) = written {
-            drop(events);
-            cancel(client, dispatch).await;
-            return Err(match error.kind() {
-                ErrorKind::BrokenPipe => Signalled(libc::SIGPIPE).into(),
-                _ => anyhow::Error::new(error).context("cannot pass the output on"),
-            });
+pub async fn relay(client: &Client, dispatch: &Dispatch, spool: &mut Spool) -> anyhow::Result<Outcome> {
+    let broken = spool.broken.clone();
+    let relaying = async {
+        let mut events = client.stream(dispatch).await?;
+        loop {
+            match events.next().await.transpose().context("the stream ended without a result")? {
+                Ok(Event::Output(stream, bytes)) => spool.push(stream, bytes),
+                Ok(Event::Finished(outcome)) => return Ok(*outcome),
+                Err(error) => return Ok(error.into_outcome()?),
+            }
         }
+    };
+    // Nobody reads any more, which would have ended the program too.
+    let cancelling = async {
+        broken.cancelled().await;
+        cancel(client, dispatch).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        outcome = relaying => outcome,
+        never = cancelling => never,
     }
 }
 
-async fn write(to: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> std::io::Result<()> {
-    to.write_all(bytes).await?;
-    to.flush().await
+/// Waits for the reader, however long it takes, unless there is a signal.
+pub async fn drain(spool: Spool, signals: &mut Signals) -> anyhow::Result<()> {
+    let drained = async {
+        spool.drain().await.map_err(|error| match error.kind() {
+            ErrorKind::BrokenPipe => Signalled(libc::SIGPIPE).into(),
+            _ => anyhow::Error::new(error).context("cannot pass the output on"),
+        })
+    };
+    match signals.received() {
+        Some(number) => tokio::time::timeout(READER_PATIENCE, drained).await.map_err(|_| Signalled(number))?,
+        None => signals.unless(drained).await,
+    }
 }

@@ -1,0 +1,46 @@
+//! What `run` says besides the program's output, in the names of its own options.
+
+use super::Args;
+use crate::cli::service::note;
+use crate::client::{Outcome, Run, respell};
+use crate::wire::{DEFAULT_PROFILE, Status};
+
+const FLAGS: [(&str, &str); 7] = [
+    ("timeoutMs", "--timeout"),
+    ("cpuTimeMs", "--cpu-time"),
+    ("memoryMaxBytes was", "--memory was"),
+    ("pidsMax was", "--pids was"),
+    ("stackBytes was", "--stack was"),
+    ("allowedExecutables", "--allow"),
+    ("allowAll", "--allow-all"),
+];
+
+/// Said before the start, when there is still time to choose another profile. Returns whether it was.
+pub async fn lowered_timeout(args: &Args, run: &Run) -> anyhow::Result<bool> {
+    let Some(asked) = args.limits.timeout else { return Ok(false) };
+    let (manifest, name) = (run.client().recent_manifest().await?, args.profile.as_deref().unwrap_or(DEFAULT_PROFILE));
+    let most = manifest.profiles.get(name).and_then(|profile| profile.limits["timeoutMs"].as_u64());
+    let lowered = most.filter(|&most| most < asked).inspect(|&most| {
+        let most = humantime::format_duration(std::time::Duration::from_millis(most));
+        note(format_args!("--timeout is lowered to {most}, the most that the profile {name} allows"));
+    });
+    Ok(lowered.is_some())
+}
+
+/// How it ended, unless that was by itself, and the hints that begin with none of `told`.
+pub fn ending(args: &Args, outcome: &Outcome, told: &[&str]) {
+    let mut outcome = outcome.clone();
+    outcome.hints.retain(|hint| !told.iter().any(|start| hint.text.starts_with(start)));
+    if outcome.status == Status::Ok {
+        outcome.hints.iter().for_each(|hint| note(respell(&hint.to_string(), &FLAGS)));
+    } else {
+        note(respell(&outcome.to_string(), &FLAGS));
+    }
+    if let Some(limits) = &outcome.limits {
+        let asked =
+            [("--memory", args.limits.memory, limits.memory_max_bytes), ("--pids", args.limits.pids, limits.pids_max)];
+        for (flag, ..) in asked.iter().filter(|(_, wanted, in_force)| wanted.is_some() && in_force.is_none()) {
+            note(format_args!("{flag} was not enforced: development mode has no cgroup on this host"));
+        }
+    }
+}
