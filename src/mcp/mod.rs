@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 mod content;
+mod language;
+mod output;
 mod session;
 
 use std::sync::Arc;
@@ -20,21 +22,12 @@ use tokio_util::sync::CancellationToken;
 pub use session::{Session, Settings};
 
 use crate::wire::BrowserStep;
-
-#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-#[schemars(inline)]
-enum Language {
-    #[default]
-    Python,
-    Bash,
-    Javascript,
-}
+use language::Language;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RunCode {
-    /// The program's text, under 128 KiB. Put a longer one in a file with write_file.
+    /// The program's text.
     code: String,
     /// The default is python.
     language: Option<Language>,
@@ -106,12 +99,8 @@ impl Server {
     /// working folder last between calls; variables and processes do not. Images that it saves are shown to you.
     #[tool]
     async fn run_code(&self, Parameters(call): Parameters<RunCode>, cancel: CancellationToken) -> CallToolResult {
-        let argv: &[&str] = match call.language.unwrap_or_default() {
-            Language::Python => &["python3", "-c", include_str!("as_script.py"), &call.code],
-            Language::Bash => &["bash", "-c", &call.code],
-            Language::Javascript => &["node", "-e", &call.code],
-        };
-        answer(self.session.exec(argv, call.stdin, call.timeout_seconds, cancel).await)
+        let language = call.language.unwrap_or_default();
+        answer(self.session.exec(language, call.code, call.stdin, call.timeout_seconds, cancel).await)
     }
 
     /// Create or replace a file in the working folder.

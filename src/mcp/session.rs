@@ -1,6 +1,7 @@
 //! One connection's run, and what each tool does in it.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::pin::pin;
 
 use anyhow::{Context, ensure};
@@ -9,18 +10,17 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::content::{self, IMAGE_MAX_BYTES, IMAGES_MAX, TEXT_MAX_BYTES};
-use crate::client::{Allow, Error, Files, Outcome, Run, normal_path};
+use super::language::{CODE_FILE, Language};
+use super::output::{self, START_MAX_BYTES};
+use crate::client::{Allow, Download, Error, Files, Outcome, Run, normal_path, overflow_of, staged_path};
 use crate::wire::{
-    Artifact, ArtifactPath, BrowserArgs, BrowserStep, Digest, Dispatch, Encoding, ExecArgs, Network, OnOutputCap,
-    ProfileView, Status,
+    ArtifactList, ArtifactPath, BrowserArgs, BrowserStep, Dispatch, Encoding, ExecArgs, Input, ListOptions,
+    Nanoseconds, Network, Operation, ProfileView, Status, UnhashedFile,
 };
 
 const STATE: &str = "/workspace/state";
 const OUTPUT: &str = "/workspace/output";
 const OUTPUT_PREFIX: &str = "/workspace/output/";
-/// Listing a state hashes it, so a larger one is not searched for new images after every call.
-const SEARCHED_MAX_FILES: u64 = 5000;
-const SEARCHED_MAX_BYTES: u64 = 256 << 20;
 
 /// What the operator chose.
 pub struct Settings {
@@ -35,9 +35,17 @@ pub struct Session {
     settings: Settings,
     profile: ProfileView,
     can_browse: bool,
-    /// A state serves one call at a time, so each holds this. It has the state's images that are not news.
-    turn: Mutex<BTreeSet<(ArtifactPath, Digest)>>,
+    /// A state serves one call at a time, so each holds this.
+    turn: Mutex<Memory>,
     closing: CancellationToken,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// The state's images that are not news, with their sizes and times.
+    images: BTreeMap<ArtifactPath, (u64, Option<Nanoseconds>)>,
+    /// The latest output that was cut. Earlier ones are removed, or they would fill the run.
+    overflow: Vec<ArtifactPath>,
 }
 
 fn text(text: impl Into<String>) -> CallToolResult {
@@ -55,7 +63,7 @@ impl Session {
         let network = settings.network.as_str();
         ensure!(profile.network.contains(&settings.network), "the profile {name} does not permit network {network}");
         let session = Self { run, settings, profile, can_browse, turn: Mutex::default(), closing: Default::default() };
-        session.new_images(&mut *session.turn.lock().await).await;
+        let _ = session.new_images(&mut *session.turn.lock().await, "").await;
         Ok(session)
     }
 
@@ -70,7 +78,7 @@ impl Session {
         };
         format!(
             "Code runs in a sandbox. {}. {network} The working folder, {STATE}, lasts for this connection. Images \
-             saved there are shown while it is small; those saved in {OUTPUT} always are. A hint may name a setting \
+             saved there or in {OUTPUT} are shown to you. A hint may name a setting \
              that only the operator can change.",
             self.profile.description.trim_end_matches('.'),
         )
@@ -84,25 +92,42 @@ impl Session {
 
     pub async fn exec(
         &self,
-        argv: &[&str],
+        language: Language,
+        code: String,
         stdin: Option<String>,
         timeout_seconds: Option<u32>,
         cancel: CancellationToken,
     ) -> anyhow::Result<CallToolResult> {
+        let argv = language.argv_with(&code);
+        let is_long = argv.is_none();
         let args = ExecArgs {
             stdin,
             cwd: Some(STATE.parse()?),
             profile: Some(self.settings.profile.clone()),
-            on_output_cap: Some(OnOutputCap::Truncate),
             state: Some(true),
-            ..ExecArgs::new(argv.iter().copied())
+            ..ExecArgs::new(argv.unwrap_or_else(|| language.argv_for_file()))
         };
-        let dispatch =
+        let mut dispatch =
             Dispatch { network: self.settings.network, ..self.run.prepare(args, &self.settings.allow).await? };
-        let mut seen = self.turn.lock().await;
+        let mut memory = self.turn.lock().await;
+        if let (Operation::ExecArgv(args), true) = (&mut dispatch.operation, is_long) {
+            let path = staged_path(&dispatch.id, CODE_FILE)?;
+            self.run.files().staged_for(dispatch.id.clone()).write(&path, code).await?;
+            args.inputs = Some(vec![Input::placed(path, None, Some(CODE_FILE.parse()?))]);
+        }
         let outcome = self.dispatch(dispatch, timeout_seconds, cancel).await?;
-        let saved = self.new_images(&mut seen).await;
-        Ok(self.present(&outcome, &saved).await)
+        let overflow: Vec<_> = overflow_of(&outcome).into_iter().map(|(_, file)| file.path).collect();
+        if !overflow.is_empty() {
+            for earlier in std::mem::replace(&mut memory.overflow, overflow) {
+                let _ = self.run.files().delete(earlier).await;
+            }
+        }
+        let saved = self.new_images(&mut memory, "").await;
+        let mut answer = self.present(&outcome, saved.as_deref().unwrap_or_default()).await;
+        answer
+            .content
+            .extend(saved.err().map(|error| ContentBlock::text(format!("cannot look for new images: {error:#}"))));
+        Ok(answer)
     }
 
     pub async fn browse(
@@ -125,10 +150,12 @@ impl Session {
     ) -> anyhow::Result<Outcome> {
         ensure!(!cancel.is_cancelled() && !self.closing.is_cancelled(), "cancelled before it began");
         let timeout_ms = timeout_seconds.map(|seconds| u64::from(seconds) * 1000);
-        let dispatch = Dispatch { timeout_ms, stdio_max_bytes: Some(TEXT_MAX_BYTES as u64), ..dispatch };
+        let dispatch = Dispatch { timeout_ms, stdio_max_bytes: Some(START_MAX_BYTES as u64), ..dispatch };
         let client = self.run.client();
-        let mut running = pin!(async { Ok(client.dispatch(&dispatch).await.or_else(Error::into_outcome)?) });
+        let body = client.body_of(&dispatch).await?;
+        let mut running = pin!(async { Ok(client.dispatch_json(body).await.or_else(Error::into_outcome)?) });
         tokio::select! {
+            biased;
             outcome = &mut running => return outcome,
             () = cancel.cancelled() => {}
             () = self.closing.cancelled() => {}
@@ -137,27 +164,38 @@ impl Session {
         tokio::join!(running, client.cancel(&key)).0
     }
 
-    async fn new_images(&self, seen: &mut BTreeSet<(ArtifactPath, Digest)>) -> Vec<Artifact> {
-        let usage = self.run.usage().await;
-        if !usage.is_ok_and(|usage| usage.files <= SEARCHED_MAX_FILES && usage.bytes <= SEARCHED_MAX_BYTES) {
-            return Vec::new();
-        }
-        let mut files = self.run.state().list().await.unwrap_or_default();
-        files.retain(|file| {
-            content::is_named_like_an_image(file) && seen.insert((file.path.clone(), file.hash.clone()))
-        });
-        files
+    /// Without hashes, so that a large state costs little.
+    async fn in_state(&self, path: &str) -> anyhow::Result<Vec<UnhashedFile>> {
+        let options = ListOptions { path: narrowed(path)?, hashes: Some(false) };
+        Ok(self.run.state().entries_with(options).await?.unhashed)
     }
 
-    async fn present(&self, outcome: &Outcome, in_state: &[Artifact]) -> CallToolResult {
-        let mut blocks = vec![ContentBlock::text(content::report(outcome, OUTPUT_PREFIX))];
-        let outputs = outcome.artifacts.iter().filter(|file| content::is_named_like_an_image(file));
-        let outputs = outputs.map(|file| (self.run.files(), OUTPUT_PREFIX, file));
-        let images: Vec<_> = outputs.chain(in_state.iter().map(|file| (self.run.state(), "", file))).collect();
-        for (files, prefix, file) in images.iter().take(IMAGES_MAX) {
-            let image = fetch_image(files, file).await;
+    /// Those nearest the top come first, and then the newest: a package that was just installed has images too.
+    async fn new_images(&self, memory: &mut Memory, beneath: &str) -> anyhow::Result<Vec<ArtifactPath>> {
+        let mut files = self.in_state(beneath).await?;
+        files.retain(|file| {
+            let version = (file.bytes, file.attributes.modified_ns);
+            content::is_named_like_an_image(&file.path)
+                && memory.images.insert(file.path.clone(), version) != Some(version)
+        });
+        files.sort_by_key(|file| (depth(&file.path), Reverse(file.attributes.modified_ns)));
+        Ok(files.into_iter().map(|file| file.path).collect())
+    }
+
+    async fn present(&self, outcome: &Outcome, in_state: &[ArtifactPath]) -> CallToolResult {
+        let streams = output::excerpts(&self.run.files(), outcome, OUTPUT_PREFIX).await;
+        let mut blocks = vec![ContentBlock::text(content::report(outcome, streams, OUTPUT_PREFIX))];
+        let outputs = outcome.artifacts.iter().filter(|file| content::is_named_like_an_image(&file.path));
+        let images: Vec<_> =
+            outputs.map(|file| (&file.path, Some(file))).chain(in_state.iter().map(|path| (path, None))).collect();
+        for (path, output) in images.iter().take(IMAGES_MAX) {
+            let (prefix, download) = match output {
+                Some(file) => (OUTPUT_PREFIX, self.run.files().download_output(file).await),
+                None => ("", self.run.state().download(path).await),
+            };
+            let image = async { fetch_image(download?).await }.await;
             let remark = image.as_ref().err().map(|error| format!(" is not shown: {error:#}"));
-            blocks.push(ContentBlock::text(format!("{prefix}{}{}", file.path, remark.unwrap_or_default())));
+            blocks.push(ContentBlock::text(format!("{prefix}{path}{}", remark.unwrap_or_default())));
             blocks.extend(image.ok());
         }
         if images.len() > IMAGES_MAX {
@@ -181,14 +219,11 @@ impl Session {
         ensure!(prefix.is_empty(), "each call begins with an empty {OUTPUT}; write to the working folder");
         let bytes = if base64 { Encoding::Base64 } else { Encoding::Utf8 }.decode(content);
         let bytes = bytes.context("content must be padded, standard base64")?.into_owned();
-        let mut seen = self.turn.lock().await;
-        // Listing a state hashes it, so only what looks like a program is worth that.
-        let is_program = bytes.starts_with(b"#!") || bytes.starts_with(b"\x7fELF");
-        let before = if is_program { files.list().await? } else { Vec::new() };
-        let executable = before.iter().any(|file| file.path.as_str() == path && file.executable);
+        let mut memory = self.turn.lock().await;
+        let executable = self.in_state(&path).await?.iter().any(|file| file.path.as_str() == path && file.executable);
         let length = Some(bytes.len() as u64);
         let stored = files.upload(&path, std::io::Cursor::new(bytes), length, executable).await?;
-        seen.extend(content::is_named_like_an_image(&stored).then(|| (stored.path.clone(), stored.hash.clone())));
+        self.new_images(&mut memory, &path).await?;
         Ok(text(format!("wrote {} bytes to {path}", stored.bytes)))
     }
 
@@ -206,26 +241,37 @@ impl Session {
         if !is_image(&bytes) {
             return Ok(text(content::page(&bytes, offset)));
         }
-        ensure!(bytes.len() <= IMAGE_MAX_BYTES, "the image is over {IMAGE_MAX_BYTES} bytes; scale it down");
-        Ok(CallToolResult::success(content::image(&bytes).into_iter().collect()))
+        Ok(CallToolResult::success(vec![content::image(&bytes).context("the image is not shown")?]))
     }
 
     pub async fn list(&self, folder: &str) -> anyhow::Result<CallToolResult> {
         let (files, prefix, folder) = self.locate(folder)?;
         let _turn = self.turn.lock().await;
-        let mut found = files.list().await?;
-        found.retain(|file| folder.is_empty() || file.path.is_within(&folder));
+        let options = ListOptions { path: narrowed(&folder)?, hashes: prefix.is_empty().then_some(false) };
+        let ArtifactList { artifacts, unhashed, .. } = files.entries_with(options).await?;
+        let found = artifacts.iter().map(|file| (&file.path, file.bytes));
+        let mut found: Vec<_> = found.chain(unhashed.iter().map(|file| (&file.path, file.bytes))).collect();
         // What is near the top matters most, and a .git or a virtual environment must not crowd it out.
-        found.sort_by_key(|file| file.path.as_str().matches('/').count());
+        found.sort_by_key(|(path, _)| depth(path));
         Ok(text(if found.is_empty() { "no files".to_owned() } else { content::listing(&found, prefix) }))
     }
 }
 
-async fn fetch_image(files: &Files, file: &Artifact) -> anyhow::Result<ContentBlock> {
-    let (mut download, mut bytes) = (files.download_output(file).await?, Vec::new());
-    while let Some(piece) = download.next().await? {
+/// An empty path stands for all files.
+fn narrowed(path: &str) -> anyhow::Result<Option<ArtifactPath>> {
+    (!path.is_empty()).then(|| path.parse().context("the path")).transpose()
+}
+
+fn depth(path: &ArtifactPath) -> usize {
+    path.as_str().matches('/').count()
+}
+
+async fn fetch_image(mut download: Download) -> anyhow::Result<ContentBlock> {
+    let mut bytes = Vec::new();
+    while bytes.len() <= IMAGE_MAX_BYTES
+        && let Some(piece) = download.next().await?
+    {
         bytes.extend_from_slice(&piece);
-        ensure!(bytes.len() <= IMAGE_MAX_BYTES, "it is over {IMAGE_MAX_BYTES} bytes");
     }
-    content::image(&bytes).context("it is no PNG, JPEG, GIF or WebP")
+    content::image(&bytes)
 }

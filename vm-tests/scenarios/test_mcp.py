@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import re
 import subprocess
 
 from harness import Scenario, command, fresh, host_only, machine, needs, run_path
@@ -96,6 +97,45 @@ if __name__ == "__main__":
         ):
             failed, text, _ = agent.call("run_code", **arguments)
             self.assertTrue(failed and says in text and len(text) < 40_000, text[:2000])
+
+    def test_new_images_come_back_from_a_large_state_unless_models_refuse_them(self):
+        call = Agent(self).call
+        code = """import os, struct
+os.makedirs("venv/icons")
+for n in range(5001): open(f"venv/icons/{n}.png", "w").close()
+for name, height in ("plot", 8000), ("tall", 8001):
+    header = struct.pack(">I4sII", 13, b"IHDR", 1, height)
+    open(name + ".png", "wb").write(b"\\x89PNG\\r\\n\\x1a\\n" + header)"""
+        failed, text, images = call("run_code", code=code)
+        self.assertEqual((failed, [image[20:] for image in images]), (False, [b"\0\0\x1f\x40"]))
+        self.assertIn("tall.png is not shown: it has 1 x 8001 pixels", text)
+        self.assertIn("1 x 8001 pixels", call("read_file", path="tall.png")[1])
+        self.assertEqual(call("run_code", code="pass"), (False, "exit code 0", []))
+
+    def test_long_code_input_and_output_lose_nothing(self):
+        call, padding = Agent(self).call, "\n" * 200_000
+        code = padding + "print(__file__, len(input()))"
+        said = call("run_code", code=code, stdin="x" * 9_000_000)[1]
+        self.assertEqual(said, "exit code 0\n--- stdout\n/tmp/main.py 9000000")
+        said = call("run_code", language="bash", code=padding + "seq 100000; echo last >&2")[1]
+        start, rest = re.search(r"(?s)stdout\n(.*)\n\[… cut.*cut on: (\S+)\]", said).groups()
+        self.assertRegex(said, r"\n100000\n.*\n--- stderr\nlast$")
+        read = start + call("read_file", path=rest)[1].rpartition("\n[more")[0]
+        self.assertEqual(read, "".join(f"{n}\n" for n in range(1, 100_001))[: 48 << 10])
+
+    @needs("node")
+    def test_long_javascript(self):
+        code = "\n" * 200_000 + "console.log(require('path').basename(process.cwd()))"
+        said = Agent(self).call("run_code", language="javascript", code=code)[1]
+        self.assertEqual(said, "exit code 0\n--- stdout\nstate")
+
+    def test_a_timeout_keeps_what_was_written(self):
+        call = Agent(self).call
+        code = "echo x >../output/ckpt; echo begun; sleep 600"
+        said = call("run_code", language="bash", code=code, timeout_seconds=2)[1]
+        self.assertIn("--- stdout\nbegun", said)
+        self.assertEqual(call("read_file", path=said.splitlines()[-1].split()[0])[1], "x\n")
+        self.assertIn("timeout was lowered", call("run_code", code="", timeout_seconds=10**6)[1])
 
     def test_calls_take_turns_and_a_cancelled_one_ends(self):
         run = fresh("run")
