@@ -93,9 +93,14 @@ class Inside(Scenario):
 
     @host_only
     def test_a_parked_sandbox_holds_nothing_of_an_earlier_operation(self):
+        supervisor = self.start_supervisor(config={"pool": {"min": 1, "max": 1}})
+        look = "find . /tmp ~ /dev/shm -mindepth 1 -printf '%f\\n' | sort -u"
+        script = f"set -eo pipefail; {look}; echo --; touch ./a /tmp/b ~/c /dev/shm/d; {look}"
         for _ in range(4):
-            script = "ls -A . /tmp ~ /dev/shm | grep -c mine; touch {.,/tmp,~,/dev/shm}/mine"
-            self.run_ok(bash(script, allow=["ls", "grep", "touch"]), stdout="0\n")
+            wait_for(lambda: supervisor.metrics()["sandbox_parked"], "the pool to fill")
+            result = supervisor.run(bash(script, allow=["find", "sort", "touch"]))
+            self.assert_ok(result, stdout="--\na\nb\nc\nd\n", stderr="")
+        self.assertEqual(supervisor.metrics()['sandbox_starts_total{start="warm"}'], 4)
 
 
 class Outside(Scenario):
