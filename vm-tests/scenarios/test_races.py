@@ -72,14 +72,13 @@ class Races(Scenario):
         self.assert_ok(supervisor.run(exec_argv(["true"])))
         stride, met = (time.monotonic() - began) / 50, []
 
-        def sweep():
+        while len(met) < 200 or "starting" not in met:
+            self.assertLess(len(met), 2000, "no cancel came between a dispatch and its GO")
             for step in itertools.count():
                 wait_for_the_pool()
                 met.append(self.cancel_after(supervisor, step * stride))
                 if met[-1] == "running":
-                    return len(met) >= 200 and "starting" in met
-
-        wait_for(sweep, "200 cancels, with one between a dispatch and its GO", 800)
+                    break
         self.assert_ok(supervisor.run(exec_argv(["true"])))
         supervisor.assert_nothing_remains()
         counts = supervisor.metrics()
