@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -97,6 +98,15 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
             continue
         run_file(session, list(items))
     return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_teststatus(report: pytest.TestReport) -> Generator[None, Any, Any]:
+    """Adds the time: pytest's own `times` style loses it under xdist."""
+    category, letter, word = yield
+    if report.when == "call" and word and isinstance(word, str):
+        word = f"{word} {report.duration:.1f}s"
+    return category, letter, word
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

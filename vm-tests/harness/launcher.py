@@ -19,6 +19,8 @@ HOST_JOBS, GUESTS = 4, 2
 # From the tools' environment: pytest, and what the Python client needs and Debian lacks.
 GUEST_PACKAGES = """_pytest iniconfig jsonschema_rs packaging pluggy py.py pygments pytest
     pytest_timeout.py""".split()  # noqa: SIM905
+# An emulated CPU is quicker when programs keep their addresses and fewer pages are cleared.
+GUEST_KERNEL_ARGUMENTS = "norandmaps init_on_alloc=0"
 NO_TESTS = 5  # pytest's exit code
 
 
@@ -99,7 +101,7 @@ def run_in_guests(options: argparse.Namespace, stage: Path) -> list[int]:
     compiled = [packages, machine.TESTS, machine.REPO / "clients/python/sandbox_supervisor"]
     subprocess.run([machine.TOOLS_PYTHON, "-m", "compileall", "-qq", *compiled])
 
-    settings = [f"GUEST_APPEND={options.append}"]
+    settings = [f"GUEST_APPEND={GUEST_KERNEL_ARGUMENTS} {options.append}"]
     settings += [f"{k}={v}" for k, v in os.environ.items() if k.startswith("GUEST_")]
     argv: list[str | Path] = [*["sudo"] * (os.geteuid() != 0), "env", *settings]
     argv += [machine.TESTS / "guest", "--kernel", options.kernel]

@@ -86,7 +86,8 @@ def make_certificate(path: Path, domain: str, *options: str) -> None:
         *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
         *("-nodes", "-days", "2", "-subj", f"/CN={domain}"),
         *("-addext", f"subjectAltName=DNS:{domain},DNS:*.{domain}"),
-        *("-out", path, "-keyout", path.with_suffix(".key"), *options),
+        *("-out", str(path), "-keyout", str(path.with_suffix(".key"))),
+        *options,
     )
 
 

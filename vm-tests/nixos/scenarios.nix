@@ -100,6 +100,7 @@ in
   environment.systemPackages = tools ++ [
     packages.bubblewrap
     pkgs.e2fsprogs
+    pkgs.nftables
     runScenarios
   ];
 
