@@ -10,6 +10,7 @@ mod health;
 mod help;
 mod key;
 mod ledger;
+mod listings;
 mod logging;
 mod manual;
 mod mcp;
@@ -58,6 +59,10 @@ enum Command {
     Cancel(cancel::Args),
     /// Store, fetch, list and remove a run's files
     Artifact(artifact::Args),
+    /// List the stored runs, with their size, last use and expiry
+    Runs(listings::Args),
+    /// List the queued and running operations, and recent failures
+    Ps(listings::Args),
     /// Show what each profile allows
     Profiles(profiles::Args),
     /// Serve the sandbox to an agent as MCP tools, over standard input and output
@@ -129,6 +134,8 @@ pub fn main() -> ExitCode {
         Command::RunJson(args) => run::json::main(&args),
         Command::Cancel(args) => cancel::main(args),
         Command::Artifact(args) => artifact::main(args),
+        Command::Runs(args) => listings::runs(&args),
+        Command::Ps(args) => listings::ps(&args),
         Command::Profiles(args) => profiles::main(&args),
         Command::Mcp(args) => mcp::main(args),
         Command::Completions(args) => manual::completions(&args, Cli::command()),

@@ -22,6 +22,7 @@ mod error;
 mod files;
 mod folder;
 mod hints;
+mod listings;
 mod outcome;
 mod overflow;
 mod pinning;

@@ -119,20 +119,14 @@ impl Pool {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Disk {
     /// The size of the XFS image that is made where the root has no project quotas; 0 makes none.
-    /// The default is half of the free space, up to 16 GiB.
+    /// The default is half of the free space, up to 16 GiB, and then it grows as needed.
     pub image_bytes: Option<u64>,
-    /// Running operations' quotas may add up to this multiple of the data disk's size; further ones wait.
-    pub overcommit: u64,
-}
-
-impl Default for Disk {
-    fn default() -> Self {
-        Self { image_bytes: None, overcommit: 1 }
-    }
+    /// If set, running operations' quotas may add up to this multiple of the data disk's size; further ones wait.
+    pub overcommit: Option<u64>,
 }
 
 impl Disk {
@@ -142,7 +136,7 @@ impl Disk {
     pub(super) fn validate(&self) -> Result<(), Mistake> {
         let usable = self.image_bytes.is_none_or(|bytes| bytes == 0 || bytes >= Self::IMAGE_MIN_BYTES);
         require(usable, "disk.imageBytes", "must be 0, or at least 335544320 (320 MiB)")?;
-        require((1..=1000).contains(&self.overcommit), "disk.overcommit", "must be from 1 to 1000")
+        require((1..=1000).contains(&self.overcommit.unwrap_or(1)), "disk.overcommit", "must be from 1 to 1000")
     }
 }
 
@@ -151,6 +145,8 @@ impl Disk {
 pub struct StoreLimits {
     pub run_max_bytes: u64,
     pub run_max_files: u64,
+    /// One org may hold this much of the room that the others leave.
+    pub org_percent: u64,
     /// How long any run's artifacts last after its last use. Without it they stay.
     pub expire_seconds: Option<u64>,
     /// The same for its state.
@@ -159,12 +155,19 @@ pub struct StoreLimits {
 
 impl Default for StoreLimits {
     fn default() -> Self {
-        Self { run_max_bytes: GIB, run_max_files: 100_000, expire_seconds: None, state_expire_seconds: None }
+        Self {
+            run_max_bytes: GIB,
+            run_max_files: 100_000,
+            org_percent: 66,
+            expire_seconds: None,
+            state_expire_seconds: None,
+        }
     }
 }
 
 impl StoreLimits {
     pub(super) fn validate(&self) -> Result<(), Mistake> {
+        require((1..=100).contains(&self.org_percent), "store.orgPercent", "must be from 1 to 100")?;
         [
             ("store.runMaxBytes", self.run_max_bytes),
             ("store.runMaxFiles", self.run_max_files),

@@ -1,43 +1,55 @@
-//! The data disk's room for running operations.
+//! The data disk as the daemon sees it: who waits for room, and what health says of it.
 
 use std::sync::Arc;
 
-use nix::sys::statvfs::statvfs;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::config::Config;
-use crate::host::Host;
 use crate::policy::admission::Admitted;
-use crate::policy::manifest::Handler;
-use crate::wire::READ_MAX_BYTES;
+use crate::sandbox::Services;
+use crate::store::Store;
+use crate::wire::{Check, OrgId};
+
+const CHECK: &str = "diskRoom";
+const FIX: &str = "delete runs, which `sandbox-supervisor runs` lists; or enlarge the disk or disk.imageBytes; or, \
+                   for a single org, raise store.orgPercent";
 
 pub struct Disk {
+    services: Arc<Services>,
+    /// In MiB, like `max_mib`. Without `disk.overcommit` there is no such bound, and both are 0.
     promisable: Arc<Semaphore>,
     max_mib: u32,
 }
 
-/// An operation's place on the disk.
-pub struct Berth {
-    _held: Option<OwnedSemaphorePermit>,
-}
+/// An operation's part of what `disk.overcommit` allows.
+pub type Berth = Option<OwnedSemaphorePermit>;
 
 impl Disk {
-    pub fn new(config: &Config, host: &Host) -> anyhow::Result<Self> {
-        let disk = statvfs(&host.root.runs())?;
-        let promisable_mib = ((disk.blocks() * disk.fragment_size()) >> 20).saturating_mul(config.disk.overcommit);
-        // Without quotas nothing is promised.
-        let max_mib = host.quotas.as_ref().map_or(0, |_| u32::try_from(promisable_mib).unwrap_or(u32::MAX));
-        Ok(Self { promisable: Semaphore::new(max_mib as usize).into(), max_mib })
+    pub fn new(config: &Config, services: &Arc<Services>) -> anyhow::Result<Self> {
+        let multiple = config.disk.overcommit.filter(|_| services.builder.host.quotas.is_some()).unwrap_or(0);
+        let max_mib = u32::try_from((services.store.space_when_grown()?.size >> 20) * multiple).unwrap_or(u32::MAX);
+        Ok(Self { services: Arc::clone(services), promisable: Semaphore::new(max_mib as usize).into(), max_mib })
     }
 
-    /// An operation whose quotas exceed the whole disk runs alone.
-    pub async fn berth(&self, admitted: &Admitted) -> Berth {
-        let writable_bytes = match admitted.kind.handler {
-            Handler::ArtifactRead => 0,
-            Handler::ArtifactWrite => 2 * READ_MAX_BYTES,
-            Handler::ExecArgv | Handler::BrowserAction => admitted.limits.workspace_max_bytes,
-        };
-        let promised_mib = writable_bytes.div_ceil(1 << 20).min(self.max_mib.into()) as u32;
-        Berth { _held: Arc::clone(&self.promisable).acquire_many_owned(promised_mib).await.ok() }
+    /// Waits until the disk has room for the operation. One whose quotas exceed all that may be promised runs alone.
+    pub async fn berth(&self, org: &OrgId, admitted: &Admitted) -> Berth {
+        if !admitted.kind.handler.spawns() {
+            return None;
+        }
+        self.services.rations.await_room(org).await;
+        let promised_mib = admitted.limits.workspace_max_bytes.div_ceil(1 << 20).min(self.max_mib.into()) as u32;
+        Arc::clone(&self.promisable).acquire_many_owned(promised_mib).await.ok()
     }
+}
+
+/// It never fails: a full host must go on serving, so that its runs can be fetched and deleted.
+pub fn room_check(store: &Store) -> Check {
+    let checked = store.space_when_grown().and_then(|space| {
+        let free = format!("{} of {} MiB are free", space.free >> 20, space.size >> 20);
+        Ok(match store.shortage()? {
+            None => Check::passed(CHECK, free),
+            Some(shortage) => Check::warning(CHECK, format!("{shortage}; {free}"), FIX),
+        })
+    });
+    checked.unwrap_or_else(|error| Check::warning(CHECK, error.to_string(), "see the daemon's log"))
 }

@@ -104,7 +104,9 @@ impl Daemon {
         memory: Option<OwnedSemaphorePermit>,
     ) {
         let arrived = Instant::now();
-        let wait = async { (self.disk.berth(&ticket.admitted).await, self.capacity.turn(&ticket.admitted).await) };
+        let wait = async {
+            (self.disk.berth(&live.key.run.org, &ticket.admitted).await, self.capacity.turn(&ticket.admitted).await)
+        };
         let turn = tokio::select! {
             biased;
             () = live.interrupted.notified() => None,
@@ -182,6 +184,7 @@ impl Daemon {
         let result = self.witness.sign(&subject, outcome);
         let json = self.capacity.count_result(to_json(&result));
         timings.finished(Phase::Sign);
+        self.failures.note(&result);
         self.metrics.count_result(&result, &timings);
         self.results.finish(&subject, &live.spool, json);
         let (status, reason) = (result.status.as_str(), result.reason.as_ref().map(Reason::as_str));

@@ -6,6 +6,7 @@ mod disk;
 mod dispatcher;
 mod files;
 mod journal;
+mod listings;
 mod metrics;
 mod pool;
 mod readiness;
@@ -35,7 +36,7 @@ use crate::evidence::Witness;
 use crate::host::keys::KeyFiles;
 use crate::host::network::ProxyNetwork;
 use crate::host::{Host, Purpose, load};
-use crate::sandbox::{Builder, Services, StateQuotas};
+use crate::sandbox::{Builder, Rations, Services, StateQuotas};
 use crate::store::Store;
 use crate::wire::{Keys, ManifestView, ProfileView};
 
@@ -52,6 +53,7 @@ struct Daemon {
     disk: disk::Disk,
     pool: Arc<pool::Pool>,
     metrics: metrics::Metrics,
+    failures: listings::Failures,
     is_draining: AtomicBool,
     has_worked: Notify,
 }
@@ -64,11 +66,19 @@ impl Daemon {
         let (root, assets) = (&host.root, &host.assets);
         let key_files = KeyFiles::new(&root.path, development);
         let key = key_files.load_or_create()?;
-        let store = Store::open(&root.data("store", host.in_image), &root.data("state", host.in_image), config.store)?;
+        let store = Arc::new(Store::open(
+            &root.data("store", host.image.is_some()),
+            &root.data("state", host.image.is_some()),
+            config.store,
+        )?);
         store.set_state_host(Box::new(StateQuotas(Arc::clone(&host))));
+        let rations = Rations::start(Arc::clone(&host), Arc::clone(&store))?;
         let network = ProxyNetwork::start(&config.network, &root.instance, runtime);
-        let services = Arc::new(Services { builder: Builder::new(Arc::clone(&host)), store: Arc::new(store), network });
+        let services = Arc::new(Services { builder: Builder::new(Arc::clone(&host)), store, rations, network });
         let readiness = readiness::Readiness::prove(&services.builder);
+        if let Some(Err(error)) = host.quotas.as_ref().map(|_| root.keep_reserve()) {
+            tracing::warn!(%error, "cannot hold back room for the next start");
+        }
         let keys = key_files.list(&key.verifying_key())?;
         let witness = Witness {
             key,
@@ -89,7 +99,8 @@ impl Daemon {
                 &config,
                 load::supply(host.cgroups.as_ref().map(|branch| &*branch.path))?,
             ),
-            disk: disk::Disk::new(&config, &host)?,
+            disk: disk::Disk::new(&config, &services)?,
+            failures: listings::Failures::default(),
             metrics: metrics::Metrics::default(),
             is_draining: AtomicBool::new(false),
             has_worked: Notify::new(),

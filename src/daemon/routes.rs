@@ -16,7 +16,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use super::registry::Known;
-use super::{Daemon, files, to_json};
+use super::{Daemon, disk, files, listings, to_json};
 use crate::http::{self, Params};
 use crate::sandbox::Interruption;
 use crate::wire::{
@@ -34,7 +34,8 @@ type Shared = State<Arc<Daemon>>;
 
 pub fn router(daemon: &Arc<Daemon>) -> Router {
     let own = Router::new()
-        .route("/v1/sandbox/ops", post(dispatch))
+        .route("/v1/sandbox/ops", post(dispatch).get(listings::operations))
+        .route("/v1/sandbox/runs", get(listings::runs))
         .route("/v1/sandbox/ops/{id}/cancel", post(cancel))
         .route("/v1/sandbox/runs/{org}/{run}/ops/{id}", get(progress))
         .route("/v1/sandbox/health", get(health))
@@ -48,7 +49,7 @@ pub fn router(daemon: &Arc<Daemon>) -> Router {
     )
 }
 
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+pub(super) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|_| ApiError::new(ErrorCode::Internal, "the supervisor failed; its log says where"))
@@ -123,7 +124,10 @@ async fn health(State(daemon): Shared) -> Result<Response, ApiError> {
     }
     let health = off_thread(move || {
         let network = &daemon.services.network;
-        daemon.readiness.health(&daemon.host, network.is_configured().then(|| network.checks()), is_draining)
+        let mut health =
+            daemon.readiness.health(&daemon.host, network.is_configured().then(|| network.checks()), is_draining);
+        health.checks.push(disk::room_check(&daemon.services.store));
+        health
     });
     let health = health.await?;
     let status = if health.status == wire::Readiness::Go { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
@@ -139,18 +143,24 @@ async fn manifest(State(daemon): Shared) -> Result<Response, ApiError> {
 
 async fn render_metrics(State(daemon): Shared) -> Result<Response, ApiError> {
     let registry = off_thread(move || {
-        let (live, store) = (daemon.registry.live(), daemon.services.store.usage());
+        let (live, store) = (daemon.registry.live(), &daemon.services.store);
+        let (stored, space, is_low) = (store.usage()?, store.space_when_grown()?, store.shortage()?.is_some());
         let running = live.iter().filter(|live| live.has_started()).count();
-        daemon.metrics.registry(&[
+        Ok::<_, ApiError>(daemon.metrics.registry(&[
             ("ready", "Whether the daemon accepts work", daemon.readiness.obstacle().is_none().into()),
             ("running", "Operations that are running", running as u64),
             ("queued", "Operations that wait for their turn", (live.len() - running) as u64),
             ("parked", "Sandboxes that wait at the gate", daemon.pool.parked() as u64),
             ("leases", "Network leases in use", daemon.services.network.leases_in_use() as u64),
-            ("store_runs", "Runs in the store", store.runs),
-            ("store_files", "Artifacts in the store", store.files),
-            ("store_bytes", "Bytes of the artifacts in the store", store.bytes),
-        ])
+            ("store_runs", "Runs that hold artifacts or a state", stored.runs),
+            ("store_files", "Files in artifacts and states", stored.files),
+            ("store_bytes", "Bytes in artifacts and states", stored.bytes),
+            ("store_states", "Runs that have a state", stored.states),
+            ("store_state_bytes", "Bytes in states", stored.state_bytes),
+            ("disk_size_bytes", "The data disk's size, with what it may still grow by", space.size),
+            ("disk_free_bytes", "The data disk's free space, with what it may still grow by", space.free),
+            ("disk_low", "Whether the store or one org's share of it is nearly full", is_low.into()),
+        ]))
     });
-    Ok(http::metrics_response(&registry.await?))
+    Ok(http::metrics_response(&registry.await??))
 }

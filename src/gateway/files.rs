@@ -1,5 +1,6 @@
 //! A run's files, and the limit on what an org may store across all hosts.
 
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -16,8 +17,8 @@ use super::{Gateway, Shared};
 use crate::client::transport::{BoxError, run_route, streamed, whole};
 use crate::edge::{self, FileRequest, SMALL_BODY_MAX_BYTES};
 use crate::http::{Params, declared_length};
-use crate::ledger::runs;
-use crate::wire::{ApiError, ErrorCode, RunKey, RunUsage};
+use crate::ledger::runs::{self, Measured};
+use crate::wire::{ApiError, ErrorCode, OrgId, RunKey, RunListOptions, RunUsage};
 
 /// Even an empty file takes a block's worth of the host's disk.
 const FILE_OVERHEAD_BYTES: u64 = 4096;
@@ -25,7 +26,6 @@ const FILE_OVERHEAD_BYTES: u64 = 4096;
 const RUN_MAX_BYTES: u64 = 1 << 46;
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(10);
 const REMEASURE_PAUSE: Duration = Duration::from_secs(1);
-const REMEASURED_RUNS_MAX: i64 = 32;
 
 impl Gateway {
     pub(super) async fn host_of(&self, run: &RunKey) -> Result<Option<String>, ApiError> {
@@ -48,10 +48,18 @@ impl Gateway {
     }
 }
 
-async fn note_usage(gateway: &Gateway, run: &RunKey, bytes: i64, at: SystemTime) {
-    let (run, at) = (run.clone(), at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64);
+/// What a run counts for.
+fn weight(bytes: u64, files: u64) -> i64 {
+    bytes.saturating_add(files.saturating_mul(FILE_OVERHEAD_BYTES)).min(RUN_MAX_BYTES) as i64
+}
+
+async fn note_usage(gateway: &Gateway, org: &OrgId, weights: Vec<(RunKey, i64)>, at: SystemTime) {
+    let at = at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+    let noted = gateway.ledger.write(org.clone(), move |ledger| {
+        weights.iter().try_for_each(|(run, bytes)| runs::set_usage(ledger, run, *bytes, at))
+    });
     // A failure is logged by the ledger, and the run's next change is measured afresh.
-    let _ = gateway.ledger.write(run.org.clone(), move |ledger| runs::set_usage(ledger, &run, bytes, at)).await;
+    let _ = noted.await;
 }
 
 /// Asks the host what a run holds, and notes it in the ledger. `None` if the host did not say.
@@ -60,29 +68,47 @@ pub async fn measure(gateway: &Gateway, run: &RunKey, host: &str) -> Option<i64>
     let at = SystemTime::now();
     let asked = timeout(MEASURE_TIMEOUT, gateway.workers.ask::<RunUsage>(request, whole(""), SMALL_BODY_MAX_BYTES));
     let usage = asked.await.ok()?.ok()?;
-    let bytes = usage.bytes.saturating_add(usage.files.saturating_mul(FILE_OVERHEAD_BYTES)).min(RUN_MAX_BYTES) as i64;
-    note_usage(gateway, run, bytes, at).await;
+    let bytes = weight(usage.bytes, usage.files);
+    note_usage(gateway, &run.org, vec![(run.clone(), bytes)], at).await;
     Some(bytes)
 }
 
-/// Runs expire on their hosts unannounced, so a full store is measured again. True if that found it smaller.
+/// The runs among `noted` that their host now lists as smaller, or not at all. `None` if the host did not say.
+async fn shrunken(gateway: &Gateway, org: &OrgId, host: &str, noted: Vec<&Measured>) -> Option<Vec<(RunKey, i64)>> {
+    let mut now: HashMap<_, _> = noted.iter().map(|before| (before.run.run.clone(), 0)).collect();
+    let mut options = RunListOptions { org: Some(org.clone()), ..RunListOptions::default() };
+    loop {
+        let page = gateway.runs_at(host, &options).await?;
+        for run in page.runs {
+            now.entry(run.run_id).and_modify(|bytes| *bytes = weight(run.bytes, run.files));
+        }
+        let Some(next) = page.next else { break };
+        options.after = Some(next);
+    }
+    let smaller = noted.into_iter().filter(|before| now[&before.run.run] < before.bytes);
+    Some(smaller.map(|before| (before.run.clone(), now[&before.run.run])).collect())
+}
+
+/// Files expire on their hosts unannounced, and operators delete them there, so a full store is measured again.
+/// True if that found it smaller.
 pub async fn frees_space(gateway: &Gateway, org: &Org) -> bool {
     let mut last = org.remeasured.lock().await;
     if last.is_some_and(|last| last.elapsed() < REMEASURE_PAUSE) {
         return false;
     }
-    let id = org.id.clone();
-    let stalest = gateway.ledger.read(move |ledger| runs::stalest(ledger, &id, REMEASURED_RUNS_MAX)).await;
-    let shrank = stalest.iter().flatten().map(|before| async move {
-        let at = SystemTime::now();
-        let now = measure(gateway, &before.run, &before.host).await;
-        if now.is_none() {
-            // To the back of the line, or one absent host would hide every other run.
-            note_usage(gateway, &before.run, before.bytes, at).await;
-        }
-        now.is_some_and(|now| now < before.bytes)
-    });
-    let shrank = futures_util::future::join_all(shrank.collect::<Vec<_>>()).await.contains(&true);
+    let (id, at) = (org.id.clone(), SystemTime::now());
+    let noted = gateway.ledger.read(move |ledger| runs::with_files(ledger, &id)).await.unwrap_or_default();
+    let mut by_host = BTreeMap::<_, Vec<_>>::new();
+    noted.iter().for_each(|run| by_host.entry(run.host.as_str()).or_default().push(run));
+    let asked =
+        by_host.into_iter().map(|(host, noted)| timeout(MEASURE_TIMEOUT, shrunken(gateway, &org.id, host, noted)));
+    let answers = futures_util::future::join_all(asked.collect::<Vec<_>>()).await;
+    let smaller: Vec<_> = answers.into_iter().flatten().flatten().flatten().collect();
+    let before = gateway.stored_bytes(org).await;
+    if !smaller.is_empty() {
+        note_usage(gateway, &org.id, smaller, at).await;
+    }
+    let shrank = matches!((before, gateway.stored_bytes(org).await), (Ok(before), Ok(now)) if now < before);
     *last = (!shrank).then(Instant::now);
     shrank
 }

@@ -7,6 +7,7 @@ mod clearance;
 mod conclusion;
 mod files;
 mod info;
+mod listings;
 mod metrics;
 mod operation;
 mod reply;
@@ -89,7 +90,8 @@ pub async fn serve(config: &Config, manifest: Manifest, development: bool) -> an
 
 fn router(gateway: Arc<Gateway>) -> Router {
     let routes = Router::new()
-        .route(edge::OPS, post(operation::dispatch))
+        .route(edge::OPS, post(operation::dispatch).get(listings::operations))
+        .route(edge::RUNS, get(listings::runs))
         .route(edge::CANCEL, post(tracking::cancel))
         .route(&format!("{RUN}/ops/{{id}}"), get(tracking::progress))
         .route(&format!("{RUN}/events"), get(tracking::events))

@@ -102,6 +102,10 @@ impl Image {
     pub fn mounted(path: PathBuf, at: PathBuf, disk: &Disk) -> Self {
         let image = Self { path, at, configured_bytes: disk.image_bytes, failed_at: Mutex::default() };
         image.grow_by(if disk.image_bytes.is_some() { image.growable_bytes() } else { 0 });
+        // The store needs a little room to open.
+        if free_bytes(&image.at).is_ok_and(|free| free < GROWTH_MIN_BYTES) {
+            image.grow();
+        }
         image
     }
 

@@ -48,7 +48,6 @@ pub struct Host {
     /// The device that `io.max` limits.
     pub disk: Option<(u32, u32)>,
     pub quotas: Option<Quotas>,
-    pub in_image: bool,
     pub image: Option<Image>,
     pub landlock_abi: Option<u32>,
     pub workspaces: Workspaces,
@@ -116,7 +115,6 @@ impl Host {
             cgroups,
             disk,
             quotas,
-            in_image,
             image,
             landlock_abi,
             workspaces,
@@ -197,7 +195,7 @@ fn take_quotas(
         _ if root.holds_runs_outside_the_image() => Err(Check::failed(
             "quota",
             "the root's filesystem has no project quotas, and an image would hide the runs that the root holds",
-            "fetch and delete those runs and restart, or choose another root",
+            "fetch and delete those runs, which `sandbox-supervisor runs` lists, and restart, or choose another root",
         )),
         (_, Purpose::Survey) => {
             let planned = image::planned_bytes(&root.path, &config.disk);

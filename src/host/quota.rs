@@ -51,6 +51,10 @@ impl Quotas {
     /// The folder joins first, so that after a crash no limit is left that no folder leads to.
     pub fn assign(&self, folder: BorrowedFd<'_>, project: u32, quota: Quota) -> io::Result<()> {
         set_project(folder, project)?;
+        self.limit(project, quota)
+    }
+
+    pub fn limit(&self, project: u32, quota: Quota) -> io::Result<()> {
         set_limits(self.filesystem.as_fd(), project, quota.bytes, quota.files)
     }
 

@@ -10,6 +10,12 @@ pub fn host_of(database: &mut dyn Database, run: &RunKey) -> anyhow::Result<Opti
     rows.first().map(|row| row.text(0).map(str::to_owned)).transpose()
 }
 
+/// Every host that one of the org's runs was given to.
+pub fn hosts_of(database: &mut dyn Database, org: &OrgId) -> anyhow::Result<Vec<String>> {
+    let rows = database.query("SELECT DISTINCT host FROM runs WHERE org = $1 ORDER BY host", &[Text(org.as_str())])?;
+    rows.iter().map(|row| row.text(0).map(str::to_owned)).collect()
+}
+
 pub fn insert(database: &mut dyn Database, run: &RunKey, host: &str) -> anyhow::Result<()> {
     let sql = "INSERT INTO runs (org, run, host) VALUES ($1, $2, $3)";
     database.query(sql, &[run.org.as_str(), run.run.as_str(), host].map(Text)).map(drop)
@@ -51,10 +57,9 @@ pub struct Measured {
     pub bytes: i64,
 }
 
-/// The org's runs with files that were measured longest ago, and so are likeliest to have expired.
-pub fn stalest(database: &mut dyn Database, org: &OrgId, limit: i64) -> anyhow::Result<Vec<Measured>> {
-    let sql = "SELECT run, host, bytes FROM runs WHERE org = $1 AND bytes > 0 ORDER BY measured_us LIMIT $2";
-    let rows = database.query(sql, &[Text(org.as_str()), Int(limit)])?;
+pub fn with_files(database: &mut dyn Database, org: &OrgId) -> anyhow::Result<Vec<Measured>> {
+    let sql = "SELECT run, host, bytes FROM runs WHERE org = $1 AND bytes > 0";
+    let rows = database.query(sql, &[Text(org.as_str())])?;
     let measured = rows.iter().map(|row| {
         let run = RunKey::new(org.clone(), row.text(0)?.parse()?);
         Ok(Measured { run, host: row.text(1)?.to_owned(), bytes: row.int(2)? })

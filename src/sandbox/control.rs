@@ -15,12 +15,18 @@ use crate::wire::Reason;
 pub enum Interruption {
     Cancel,
     Shutdown,
+    DiskFull,
 }
 
 impl From<Interruption> for Verdict {
     fn from(interruption: Interruption) -> Self {
         match interruption {
             Interruption::Cancel => Self::new(Reason::Cancelled, "the operation was cancelled"),
+            Interruption::DiskFull => Self::new(
+                Reason::StoreFull,
+                "the org's running operations wrote more than its share of the host's data disk; run fewer at once, or \
+                 delete runs, which `sandbox-supervisor runs` lists",
+            ),
             Interruption::Shutdown => {
                 Self::new(Reason::SupervisorStopped, "the supervisor was stopped; send the work again under a new id")
             }

@@ -31,6 +31,10 @@ impl QuotaWatch {
         watch.hits(resources).map(|_| watch)
     }
 
+    pub fn projects(&self) -> impl Iterator<Item = (Root, u32)> {
+        self.projects.iter().map(|&(root, project, _)| (root, project))
+    }
+
     pub fn hits(&self, resources: &Resources) -> io::Result<Vec<(Root, Shortage)>> {
         let Some(quotas) = &resources.host.quotas else { return Ok(Vec::new()) };
         quotas.refusals.catch_up();

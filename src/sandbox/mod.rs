@@ -1,6 +1,7 @@
 //! One sandbox's life: `Blueprint -> Paused -> Running -> Ended -> Outcome`. Each step consumes the one before.
 //! All of it blocks, and runs on the operation's own thread.
 
+mod allotment;
 mod blueprint;
 mod browser;
 mod census;
@@ -17,6 +18,7 @@ mod operation;
 mod output;
 mod pipes;
 mod prepare;
+mod rations;
 mod resources;
 mod state;
 mod stdin;
@@ -33,5 +35,6 @@ pub use control::{Control, Interruption};
 pub use launch::Paused;
 pub use operation::{Job, Phase, Services, Timings, operate};
 pub use output::Forward;
+pub use rations::Rations;
 pub use state::StateQuotas;
 pub use watchdog::Watchdog;

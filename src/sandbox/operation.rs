@@ -14,6 +14,7 @@ use super::handlers::{self, Findings};
 use super::launch::{Paused, Unbuilt};
 use super::output::Forward;
 use super::prepare;
+use super::rations::{Ration, Rations};
 use super::resources::{Resources, TornDown};
 use super::usage::Spent;
 use super::verdicts::{self, Counters};
@@ -30,6 +31,7 @@ use crate::wire::{ArtifactPath, OVERFLOW_FOLDER, Reason, Submitted};
 pub struct Services {
     pub builder: Builder,
     pub store: Arc<Store>,
+    pub rations: Arc<Rations>,
     pub network: ProxyNetwork,
 }
 
@@ -131,7 +133,8 @@ fn obtain<'a>(
     parked: Option<Paused>,
 ) -> Result<(Paused, Option<BorrowedFd<'a>>), Unbuilt> {
     let quota = job.admitted.limits.quota(Root::State).unwrap_or_default();
-    let state = job.state.as_ref().map(|lease| lease.open(quota)).transpose();
+    let admit = || services.store.admit_state(&job.submitted.dispatch.run_key());
+    let state = job.state.as_ref().map(|lease| admit().and_then(|()| lease.open(quota))).transpose();
     let state = state.map_err(|error| Unbuilt { error: error.into(), torn_down: None })?;
     let bound_state = job.state.as_ref().filter(|_| !job.can_start_warm(services)).map(StateLease::path);
     let paused = parked.map_or_else(|| services.builder.build(&job.admitted.kind, bound_state.as_deref()), Ok)?;
@@ -177,8 +180,14 @@ fn account(
             (Spent::default(), Vec::new())
         }
     };
+    let rationed_roots = resources.ration.as_ref().map(Ration::end).unwrap_or_default();
     let (is_over_cap, is_file_cut, starved) = (output.is_over_cap, output.is_file_cut, sampled.starved);
-    verdicts::judge(job, end, &Counters { spent, full_roots, starved, is_shm_full, is_over_cap, is_file_cut }, outcome);
+    verdicts::judge(
+        job,
+        end,
+        &Counters { spent, full_roots, rationed_roots, starved, is_shm_full, is_over_cap, is_file_cut },
+        outcome,
+    );
     for (name, value) in [("killedProcesses", killed_processes), ("neighbourWaitMs", sampled.credit.as_millis() as u64)]
     {
         outcome.extensions.extend((value > 0).then(|| (name.to_owned(), value.into())));

@@ -7,6 +7,7 @@ use anyhow::ensure;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
+use super::allotment::Allotment;
 use super::confine::{Allowlist, Rules};
 use super::handlers::Work;
 use super::hits::QuotaWatch;
@@ -85,6 +86,11 @@ pub fn go<'a>(
     }
     let limits = narrow_and_read_limits(resources, &waiting, &admitted.limits, state)?;
     let quota_watch = QuotaWatch::begin(resources, state)?;
+    if admitted.kind.handler.spawns() {
+        let allot = |(root, project)| Some(Allotment::new(root, project, admitted.limits.quota(root)?));
+        let roots = quota_watch.projects().filter_map(allot).collect();
+        resources.ration = services.rations.enter(&dispatch.org_id, &job.control, roots);
+    }
     if dispatch.network == Network::ProxyOnly {
         let narrowed = args.and_then(|args| args.egress.as_deref());
         let link = services.network.connect(waiting.view.namespace("net")?.as_fd(), profile, narrowed);

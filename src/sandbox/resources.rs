@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
+use super::rations::Ration;
 use crate::controls::{Step, checkpoint};
 use crate::host::Host;
 use crate::host::brake::Brake;
@@ -32,6 +33,7 @@ pub struct Resources {
     pub bwrap: Option<Arc<Process>>,
     pub shell: Option<Arc<Process>>,
     pub link: Option<Link>,
+    pub(super) ration: Option<Ration>,
     cleanup: Cleanup,
 }
 
@@ -69,6 +71,7 @@ impl Resources {
             bwrap: None,
             shell: None,
             link: None,
+            ration: None,
             cleanup,
         })
     }
@@ -116,6 +119,8 @@ impl Resources {
     /// Removes everything and checks that it is gone. If anything is not, the uid and its projects are not reused.
     pub fn tear_down(&mut self) -> TornDown {
         self.end_processes(true);
+        // Its bytes count as about to be freed until this returns.
+        let _ration = self.ration.take().inspect(|ration| drop(ration.end()));
         let (egress, closed) = self.link.take().map_or((Vec::new(), Ok(())), Link::close);
         let link_removed = succeeded("remove a sandbox's link", || closed);
         let (host, quotas) = (&self.host, self.host.quotas.as_ref());

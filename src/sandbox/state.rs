@@ -15,6 +15,7 @@ use crate::policy::limits::{ProfileLimits, Quota};
 use crate::policy::{Root, SANDBOX_ID};
 use crate::store::StateHost;
 use crate::sys::mounts;
+use crate::wire::RunUsage;
 
 /// What the store needs of the host to keep state.
 pub struct StateQuotas(pub Arc<Host>);
@@ -35,6 +36,19 @@ impl StateHost for StateQuotas {
     fn default_quota(&self) -> Quota {
         let profile = self.0.assets.manifest.profile(crate::wire::DEFAULT_PROFILE);
         profile.map_or_else(ProfileLimits::default, |profile| profile.limits).quota(Root::State).unwrap_or_default()
+    }
+
+    fn usage(&self, folder: BorrowedFd<'_>) -> Option<RunUsage> {
+        let record = self.0.quotas.as_ref()?.read_folder(folder).ok().filter(|record| record.max_bytes > 0)?;
+        Some(RunUsage { bytes: record.used_bytes, files: record.used_files.saturating_sub(1) })
+    }
+
+    fn growable_bytes(&self) -> u64 {
+        self.0.image.as_ref().map_or(0, |image| image.growable_bytes())
+    }
+
+    fn grow(&self) -> bool {
+        self.0.image.as_ref().is_some_and(|image| image.grow())
     }
 }
 

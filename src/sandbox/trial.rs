@@ -31,7 +31,7 @@ pub fn run(builder: &Builder) -> Vec<Check> {
         Err(error) => {
             let is_full = super::verdicts::is_disk_full(&error);
             let fix = if is_full {
-                "free space on the data disk: delete runs, or enlarge it".to_owned()
+                "enlarge the data disk, or delete runs, which `sandbox-supervisor runs` lists".to_owned()
             } else {
                 sandbox_fix()
             };

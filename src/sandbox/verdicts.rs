@@ -23,6 +23,8 @@ use crate::wire::{LimitHit, OnOutputCap, Reason};
 pub struct Counters {
     pub spent: Spent,
     pub full_roots: Vec<(Root, Shortage)>,
+    /// The roots that the disk could not give their whole quota.
+    pub rationed_roots: Vec<Root>,
     pub starved: Duration,
     pub is_shm_full: bool,
     pub is_over_cap: bool,
@@ -50,9 +52,10 @@ pub fn of_error(error: &anyhow::Error, otherwise: Reason) -> Verdict {
         _ => tracing::error!(error = format!("{error:#}"), reason = %otherwise, "an operation failed"),
     }
     match otherwise {
-        _ if is_disk_full(error) => {
-            Verdict::new(Reason::StoreFull, "the host's data disk is full; delete runs or enlarge it")
-        }
+        _ if is_disk_full(error) => Verdict::new(
+            Reason::StoreFull,
+            "the host's data disk is full; enlarge it, or delete runs, which `sandbox-supervisor runs` lists",
+        ),
         Reason::SandboxSetupFailed => {
             Verdict::new(otherwise, "the host could not build the sandbox; the supervisor's log and `health` say why")
         }
@@ -96,9 +99,18 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
     let cpu_time_ms = (usage.cpu_user_us + usage.cpu_system_us) / 1000;
     let on_cap = job.submitted.dispatch.operation.exec().and_then(|args| args.on_output_cap).unwrap_or_default();
     let mut hit = |limit: LimitHit, is_fatal: bool, reason: Reason, message: String| {
+        let root = match limit {
+            LimitHit::Stdio if on_cap == OnOutputCap::Store => Some(Root::Output),
+            LimitHit::Output => Some(Root::Output),
+            LimitHit::Logs => Some(Root::Logs),
+            LimitHit::State => Some(Root::State),
+            LimitHit::Workspace => Some(Root::Tmp),
+            _ => None,
+        };
         outcome.limits_hit.insert(limit);
         if is_fatal {
-            outcome.note(Verdict::new(reason, message));
+            let rationed = root.filter(|root| counters.rationed_roots.contains(root));
+            outcome.note(rationed.map_or(Verdict::new(reason, message), of_ration));
         }
     };
     if let Some(limit) = limits.cpu_time_ms.filter(|limit| is_out_of_cpu || cpu_time_ms > *limit) {
@@ -152,6 +164,15 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
             format!("{} is full; raise the profile's {key}", root.path()),
         );
     }
+}
+
+fn of_ration(root: Root) -> Verdict {
+    let message = format!(
+        "{} could not have its whole quota: the org's share of the host's data disk is full or taken by running \
+         operations; run fewer at once, or delete runs, which `sandbox-supervisor runs` lists",
+        root.path()
+    );
+    Verdict::new(Reason::StoreFull, message)
 }
 
 fn of_failure(job: &Job, stage: Stage, errno: Errno, interpreter: Option<String>) -> Verdict {

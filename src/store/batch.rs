@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use super::blobs::{BlobId, Pending};
 use super::index::{self, Holding, Queries, Span, Write};
 use super::item::{folder_node, symlink_node};
-use super::{Content, Item, PATHS_MAX_BYTES, SkippedList, Store, StoreError, Upload, new_folders, spare_bytes};
+use super::{Content, Item, PATHS_MAX_BYTES, SkippedList, Store, StoreError, Upload, new_folders};
 use crate::controls::{Step, checkpoint};
 use crate::wire::{Artifact, ArtifactPath, Node, OpId, RunKey, SkipReason};
 
@@ -172,16 +172,17 @@ impl Batch<'_> {
         Ok(fates)
     }
 
-    /// Gives up the largest entries until the disk has what is left to workspaces.
+    /// Gives up the largest entries until the org is within its share of the disk.
     fn shed_for_the_disk(&mut self) -> Result<Vec<(Item, Fate)>, StoreError> {
         let mut shed = Vec::new();
-        let mut spare = if self.entries.is_empty() { 0 } else { spare_bytes(self.store.blobs.folder())? };
+        let mut spare =
+            if self.entries.is_empty() { 0 } else { self.store.room_beside(&self.run.org, self.bytes, 0)? };
         if spare < 0 {
             self.entries.sort_by_key(|entry| entry.item.bytes());
         }
         while let Some(Added { item, .. }) = self.entries.pop_if(|_| spare < 0) {
             spare += item.bytes().cast_signed();
-            shed.push((item, Err(nix::Error::ENOSPC.into())));
+            shed.push((item, Err(self.store.no_room(0))));
         }
         Ok(shed)
     }

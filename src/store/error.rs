@@ -29,7 +29,7 @@ impl From<io::Error> for StoreError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                Self::Full("the host's data disk is full; delete runs that are no longer needed".into())
+                Self::Full("the host's data disk is full; delete runs, which `sandbox-supervisor runs` lists".into())
             }
             _ => Self::Io(error),
         }

@@ -11,12 +11,16 @@ mod format;
 mod index;
 mod inputs;
 mod item;
+mod overview;
 mod readers;
 mod removal;
+mod room;
 mod skipped;
+mod space;
 mod state;
 mod state_files;
 mod state_list;
+mod state_sizes;
 mod state_usage;
 #[cfg(test)]
 mod tests;
@@ -24,7 +28,7 @@ mod users;
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -39,11 +43,12 @@ use blobs::Blobs;
 pub use blobs::Staged;
 pub use collect::Collect;
 pub use error::StoreError;
-use index::{Holding, Index, Queries, Span, count, integer};
+use index::{Holding, Index, Queries, Span, integer};
 pub use inputs::Shown;
 pub use item::{Content, Item, Upload};
 use readers::Readers;
 pub use skipped::SkippedList;
+pub use space::Space;
 use state::States;
 pub use state::{StateHost, StateLease};
 pub use users::Hold;
@@ -56,8 +61,6 @@ use crate::wire::{Artifact, ArtifactPath, RunKey, RunUsage};
 const PATHS_MAX_BYTES: usize = 16 << 20;
 /// How many rows are read or removed at a time.
 const PAGE_ROWS: i64 = 500;
-/// An eighth of the disk, up to this much, is left to workspaces, so that a full store does not stop operations.
-const WORKSPACE_RESERVE_MAX_BYTES: u64 = 1 << 30;
 
 pub struct Store {
     index: Arc<Index>,
@@ -66,6 +69,7 @@ pub struct Store {
     limits: StoreLimits,
     readers: Readers,
     users: Arc<Users>,
+    arriving: room::Arriving,
     /// Says that something may expire before the time that `expire` gave.
     pub expires_sooner: Notify,
 }
@@ -83,14 +87,6 @@ impl Cursor {
         let narrowed = path.map(|path| vec![Span::under(path.as_str()), Span::at(path.as_str())]);
         Self { run: run.clone(), spans: narrowed.unwrap_or_else(|| vec![Span::all()]) }
     }
-}
-
-/// The artifacts of all runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StoreUsage {
-    pub runs: u64,
-    pub files: u64,
-    pub bytes: u64,
 }
 
 impl Store {
@@ -111,26 +107,17 @@ impl Store {
             let users = Arc::<Users>::default();
             let states = Arc::new(States::open(state_dir, index.clone(), users.clone())?);
             let (readers, expires_sooner) = (Readers::default(), Notify::new());
-            Ok(Self { index, blobs, states, limits, readers, users, expires_sooner })
+            Ok(Self { index, blobs, states, limits, readers, users, arriving: Arc::default(), expires_sooner })
         };
         let store = open().with_context(|| format!("cannot open the store in {}", dir.display()))?;
         store.purge();
         Ok(store)
     }
 
-    pub fn usage(&self) -> StoreUsage {
-        let sql = "SELECT ifnull(sum(runs), 0), ifnull(sum(files), 0), ifnull(sum(bytes), 0) FROM totals";
-        let totals = self
-            .index
-            .read()
-            .one(sql, [], |row| Ok(StoreUsage { runs: count(row, 0)?, files: count(row, 1)?, bytes: count(row, 2)? }));
-        totals.inspect_err(|error| tracing::error!(%error, "cannot read the index")).ok().flatten().unwrap_or_default()
-    }
-
     /// What one run holds, its state included. Asking is no use of the run, and never waits for its state.
     pub fn run_usage(&self, run: &RunKey) -> Result<RunUsage, StoreError> {
         let held = index::holding(&self.index.read(), &index::run_name(run))?.unwrap_or_default();
-        let state = self.states.usage(run)?;
+        let state = self.states.usage(&index::run_name(run))?;
         Ok(RunUsage { bytes: held.bytes + state.bytes, files: held.files + state.files })
     }
 
@@ -183,11 +170,6 @@ impl Store {
         Ok(self.limits.run_max_bytes - bytes)
     }
 
-    /// Refuses if storing `bytes` more would eat into the space that is left to workspaces.
-    pub fn check_disk(&self, bytes: u64) -> Result<(), StoreError> {
-        check_disk(self.blobs.folder(), bytes)
-    }
-
     fn check_limits(&self, files: u64, bytes: u64) -> Result<(), StoreError> {
         let (most, unit, key) = if files > self.limits.run_max_files {
             (self.limits.run_max_files, "files", "runMaxFiles")
@@ -200,19 +182,6 @@ impl Store {
             "a run holds at most {most} {unit} (store.{key}); delete artifacts, or narrow `outputs`"
         )))
     }
-}
-
-/// How much more may be stored before it eats into the space that is left to workspaces. Negative once it has.
-fn spare_bytes(folder: impl AsFd) -> nix::Result<i64> {
-    let disk = nix::sys::statvfs::fstatvfs(folder)?;
-    let reserve = (disk.blocks() * disk.fragment_size() / 8).min(WORKSPACE_RESERVE_MAX_BYTES);
-    let spare = (disk.blocks_available() * disk.fragment_size()).cast_signed() - reserve.cast_signed();
-    // A filesystem without a size, such as an unlimited tmpfs, reports no blocks at all.
-    Ok(if disk.blocks() == 0 { i64::MAX } else { spare })
-}
-
-fn check_disk(folder: impl AsFd, bytes: u64) -> Result<(), StoreError> {
-    if i128::from(bytes) <= spare_bytes(folder)?.into() { Ok(()) } else { Err(nix::Error::ENOSPC.into()) }
 }
 
 fn no_artifact(run: &RunKey, path: &ArtifactPath) -> StoreError {

@@ -11,6 +11,7 @@ use nix::sys::stat::{Mode, fstat, mkdirat};
 use nix::unistd::{fchown, fsync};
 
 use super::index::{self, Index, Queries, Write, count};
+use super::state_sizes::Sizes;
 use super::users::{Hold, Role, Users};
 use super::{Store, StoreError, private_folder, state_usage};
 use crate::host::tree::{self, Modes};
@@ -28,12 +29,25 @@ pub trait StateHost: Send + Sync {
     fn release(&self, dir: BorrowedFd) -> io::Result<()>;
     /// The quota of a folder that no operation has used yet.
     fn default_quota(&self) -> Quota;
+    /// What the folder's quota has counted, if it has one.
+    fn usage(&self, _dir: BorrowedFd) -> Option<RunUsage> {
+        None
+    }
+    /// How much the disk may still grow.
+    fn growable_bytes(&self) -> u64 {
+        0
+    }
+    /// Enlarges the disk by a step, and says whether it could.
+    fn grow(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct States {
     path: PathBuf,
     top: OwnedFd,
-    index: Arc<Index>,
+    pub index: Arc<Index>,
+    pub sizes: Sizes,
     host: OnceLock<Box<dyn StateHost>>,
     users: Arc<Users>,
 }
@@ -47,7 +61,11 @@ struct Recorded {
 impl States {
     pub fn open(path: &Path, index: Arc<Index>, users: Arc<Users>) -> io::Result<Self> {
         let top = private_folder(path)?;
-        Ok(Self { path: path.to_owned(), top, index, host: OnceLock::new(), users })
+        Ok(Self { path: path.to_owned(), top, index, sizes: Sizes::default(), host: OnceLock::new(), users })
+    }
+
+    pub fn host(&self) -> Option<&dyn StateHost> {
+        self.host.get().map(Box::as_ref)
     }
 
     fn lease(self: &Arc<Self>, name: &str, role: Role) -> Result<StateLease, StoreError> {
@@ -65,11 +83,13 @@ impl States {
         })
     }
 
-    pub fn usage(&self, run: &RunKey) -> Result<RunUsage, StoreError> {
-        let name = index::run_name(run);
-        let Some(Recorded { quota, .. }) = self.row(&name)? else { return Ok(RunUsage::default()) };
-        let folder = tree::open_folder(self.top.as_fd(), OsStr::new(&folder_name(&name)), Modes::Keep);
-        Ok(folder.map(|folder| state_usage::measure(folder.as_fd(), quota)).unwrap_or_default())
+    pub fn usage(&self, name: &str) -> Result<RunUsage, StoreError> {
+        let Some(Recorded { quota, .. }) = self.row(name)? else { return Ok(RunUsage::default()) };
+        let Ok(folder) = tree::open_folder(self.top.as_fd(), OsStr::new(&folder_name(name)), Modes::Keep) else {
+            return Ok(RunUsage::default());
+        };
+        let counted = self.host().and_then(|host| host.usage(folder.as_fd()));
+        Ok(counted.unwrap_or_else(|| state_usage::walk(folder.as_fd(), quota.files)))
     }
 
     /// Removes the folder of a state that is marked as deleted. An operation that holds it does that itself.
@@ -103,6 +123,12 @@ impl Store {
         assert!(self.states.host.set(host).is_ok(), "the state's host is set once");
     }
 
+    /// Refuses a state that does not exist yet, if its org has no room.
+    pub fn admit_state(&self, run: &RunKey) -> Result<(), StoreError> {
+        let exists = self.states.row(&index::run_name(run))?.is_some_and(|row| !row.is_deleted);
+        if exists { Ok(()) } else { self.check_disk(&run.org, 0) }
+    }
+
     /// Takes a run's state for one operation, without touching the disk or waiting. Only another operation stops it.
     pub fn lock_state(&self, run: &RunKey) -> Result<StateLease, StoreError> {
         self.states.lease(&index::run_name(run), Role::StateOperation)
@@ -132,9 +158,6 @@ impl StateLease {
             self.hold.outlast(Role::StateRequest);
         }
         let recorded = self.live_row()?;
-        if recorded.is_none() {
-            super::check_disk(&self.states.top, 0)?;
-        }
         // The row comes first, so that the index knows of every folder.
         if recorded.is_none_or(|row| row.quota != quota) {
             let row = (&self.hold.name, quota.bytes.cast_signed(), quota.files.cast_signed());
@@ -145,6 +168,7 @@ impl StateLease {
                 Ok(index.run(sql, row)?)
             })?;
         }
+        self.states.sizes.opened(&self.hold.name);
         match mkdirat(&self.states.top, &*self.folder_name(), Mode::S_IRWXU) {
             Err(Errno::EEXIST) => {}
             made => made.and_then(|()| fsync(&self.states.top))?,
@@ -201,8 +225,15 @@ impl StateLease {
                 fsync(&self.states.top)?;
             }
         }
+        self.states.sizes.removed(&self.hold.name);
         let forget =
             |index: &rusqlite::Connection| Ok(index.run("DELETE FROM states WHERE name = ?", [&self.hold.name])?);
         self.states.index.write(Write::Upkeep, forget).map(drop)
+    }
+}
+
+impl Drop for StateLease {
+    fn drop(&mut self) {
+        self.states.sizes.used(&self.hold.name, self.folder.get().is_some());
     }
 }

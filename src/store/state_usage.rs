@@ -1,25 +1,16 @@
-//! How much a state holds, also while an operation is changing it.
+//! How much a state holds where no quota counts it, also while an operation is changing it.
 
 use std::io;
 use std::os::fd::BorrowedFd;
 
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
-use nix::sys::statvfs::fstatvfs;
 
 use crate::host::tree::{self, Entry, Modes, Visitor};
-use crate::policy::limits::Quota;
 use crate::wire::RunUsage;
 
-/// Asks the quota, which a folder under one reports as the size of its filesystem. Without one, the folder is walked.
-pub fn measure(folder: BorrowedFd, quota: Quota) -> RunUsage {
-    if let Ok(space) = fstatvfs(folder)
-        && space.blocks() * space.fragment_size() == quota.bytes
-    {
-        let bytes = (space.blocks() - space.blocks_free()) * space.fragment_size();
-        return RunUsage { bytes, files: (space.files() - space.files_free()).saturating_sub(1) };
-    }
-    let mut counter = Counter { seen: RunUsage::default(), files_max: quota.files };
+pub fn walk(folder: BorrowedFd, files_max: u64) -> RunUsage {
+    let mut counter = Counter { seen: RunUsage::default(), files_max };
     // A walk that a running operation upsets still gives a lower bound.
     tree::walk(folder, Modes::Keep, &mut counter).ok();
     counter.seen

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use super::{ListOptions, NDJSON, UploadOptions, protocol_schema};
+use super::{ListOptions, NDJSON, RUNS_PAGE_MAX, UploadOptions, protocol_schema};
 
 const JSON: &str = "application/json";
 const BYTES: &str = "application/octet-stream";
@@ -14,7 +14,7 @@ const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 pub fn openapi() -> Value {
     let mut paths = json!({});
     for (method, path, operation) in
-        [operation_routes(), file_routes("artifacts"), file_routes("state"), other_routes()].concat()
+        [operation_routes(), file_routes("artifacts"), file_routes("state"), list_routes(), other_routes()].concat()
     {
         paths[&path]["parameters"] = path.split(['{', '}']).skip(1).step_by(2).map(path_parameter).collect();
         paths[&path][method] = operation;
@@ -111,6 +111,19 @@ fn file_routes(folder: &str) -> Vec<Route> {
         with(put, "parameters", query_parameters::<UploadOptions>()),
         get,
         route("delete", file, &name("delete"), &format!("Remove one entry {of}"), any_object()),
+    ]
+}
+
+fn list_routes() -> Vec<Route> {
+    let query = |name: &str, schema: Value| json!({"name": name, "in": "query", "schema": schema});
+    let org = query("org", schema("OrgId")["schema"].take());
+    let limit = query("limit", json!({"type": "integer", "minimum": 1, "maximum": RUNS_PAGE_MAX}));
+    let runs = route("get", "/v1/sandbox/runs", "listRuns", "The runs that hold something", body("RunList"));
+    let summary = "The queued and running operations, and recent failures";
+    let operations = route("get", "/v1/sandbox/ops", "listOperations", summary, body("OpList"));
+    vec![
+        with(runs, "parameters", json!([org, query("after", json!({"type": "string"})), limit])),
+        with(operations, "parameters", json!([org])),
     ]
 }
 

@@ -4,8 +4,8 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
 use super::{
-    ArtifactList, CancelAnswer, CancelScope, Dispatch, ErrorBody, Health, Keys, ManifestView, OpStatus,
-    OperationResult, RunExpiry, RunUsage, StreamLine,
+    ArtifactList, CancelAnswer, CancelScope, Dispatch, ErrorBody, Health, Keys, ManifestView, OpList, OpStatus,
+    OperationResult, RunExpiry, RunList, RunUsage, StreamLine,
 };
 
 /// Every body of the protocol, under `$defs`.
@@ -25,6 +25,8 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<OpStatus>(),
         generator.subschema_for::<ArtifactList>(),
         generator.subschema_for::<RunUsage>(),
+        generator.subschema_for::<RunList>(),
+        generator.subschema_for::<OpList>(),
         generator.subschema_for::<RunExpiry>(),
     ];
     json!({

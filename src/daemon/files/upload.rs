@@ -15,8 +15,8 @@ use super::{Files, IDLE_TIMEOUT, PIECE_BYTES, query};
 use crate::http::{Params, declared_length};
 use crate::store::{Content, Item, Staged, Store, Upload};
 use crate::wire::{
-    ApiError, ArtifactPath, Attributes, ErrorCode, NodeKind, OVERFLOW_FOLDER, PARTIAL_FOLDER, RunKey, UploadOptions,
-    check_expiry, escape_name, unescape_name,
+    ApiError, ArtifactPath, Attributes, ErrorCode, NodeKind, OVERFLOW_FOLDER, OrgId, PARTIAL_FOLDER, RunKey,
+    UploadOptions, check_expiry, escape_name, unescape_name,
 };
 
 /// How long the body of a refused upload is still read and dropped.
@@ -69,11 +69,11 @@ async fn check(files: &Files, params: &Params, head: &Parts) -> Result<Target, A
     let (target, len) =
         (Target { run: run.clone(), path, options, room: 0 }, declared_length(&head.headers).unwrap_or(0));
     if target.options.kind.is_some() {
-        return Ok(target);
+        return files.blocking(move |store| store.check_disk(&run.org, 0)).await.map(|()| target);
     }
     let measure = move |store: &Store, run: &RunKey| {
         let room = if is_state { store.state_room(run) } else { store.room(run, &target.path) }?;
-        store.check_disk(if len <= room { len } else { 0 })?;
+        store.check_disk(&run.org, if len <= room { len } else { 0 })?;
         Ok(Target { room, ..target })
     };
     let target = files.on_run(run, measure).await?;
@@ -91,7 +91,7 @@ fn check_room(files: &Files, room: u64, bytes: u64) -> Result<(), ApiError> {
 async fn store(files: &Files, target: Target, body: &mut BodyDataStream) -> Result<Item, ApiError> {
     let Target { run, path, options, room } = target;
     let content = match options.kind {
-        None => Content::File(receive_file(files, room, body).await?),
+        None => Content::File(receive_file(files, &run.org, room, body).await?),
         Some(NodeKind::Folder) => {
             require(receive(body).await?.is_empty(), "body", "must be empty for a folder")?;
             Content::Folder
@@ -114,8 +114,8 @@ async fn store(files: &Files, target: Target, body: &mut BodyDataStream) -> Resu
     files.on_run(run, put).await
 }
 
-async fn receive_file(files: &Files, room: u64, body: &mut BodyDataStream) -> Result<Staged, ApiError> {
-    let mut staged: Staged = files.blocking(Store::stage).await?;
+async fn receive_file(files: &Files, org: &OrgId, room: u64, body: &mut BodyDataStream) -> Result<Staged, ApiError> {
+    let (mut staged, mut arrival) = (files.blocking(Store::stage).await?, files.store.begin_upload(org));
     loop {
         let pieces = receive(body).await?;
         if pieces.is_empty() {
@@ -123,10 +123,10 @@ async fn receive_file(files: &Files, room: u64, body: &mut BodyDataStream) -> Re
         }
         check_room(files, room, staged.len() + pieces.len() as u64)?;
         let append = move |store: &Store| {
-            store.check_disk(pieces.len() as u64)?;
-            Ok(staged.write_all(&pieces).map(|()| staged)?)
+            store.admit_piece(&mut arrival, pieces.len() as u64)?;
+            Ok(staged.write_all(&pieces).map(|()| (staged, arrival))?)
         };
-        staged = files.blocking(append).await?;
+        (staged, arrival) = files.blocking(append).await?;
     }
 }
 

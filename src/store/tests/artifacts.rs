@@ -12,7 +12,7 @@ fn a_later_file_replaces_an_earlier_one_and_its_blob_goes() {
     let held_open = it.store.open_artifact(&run("r"), &path("a")).unwrap();
     it.upload("r", "a", "4444").unwrap();
     assert_eq!((text(held_open), it.get("r", "a").unwrap()), ("2".into(), "4444".into()));
-    assert_eq!(it.store.usage(), StoreUsage { runs: 1, files: 2, bytes: 6 });
+    assert_eq!(it.store.usage().unwrap(), StoreUsage { runs: 1, files: 2, bytes: 6, ..StoreUsage::default() });
     assert_eq!((it.count("store/blobs"), it.count("store/staging")), (2, 0));
 }
 
@@ -39,7 +39,10 @@ fn a_full_run_takes_all_that_fits_and_keeps_what_could_not_be_replaced() {
     assert_eq!(names(&artifacts), ["a", "c", "z"]);
     assert!(skipped.shortage().unwrap().contains("runMaxBytes"));
     assert_eq!(skipped.finish().iter().map(|entry| &entry.path).collect::<Vec<_>>(), ["b"]);
-    assert_eq!((it.get("r", "b").unwrap(), it.store.usage().bytes, it.count("store/blobs")), ("1".into(), 7, 4));
+    assert_eq!(
+        (it.get("r", "b").unwrap(), it.store.usage().unwrap().bytes, it.count("store/blobs")),
+        ("1".into(), 7, 4)
+    );
 }
 
 #[test]
@@ -49,7 +52,7 @@ fn nodes_count_as_files_and_give_way_to_an_upload() {
     put("dir", Content::Folder).unwrap();
     put("dir/link", Content::Symlink(b"target".into())).unwrap();
     assert!(matches!(put("third", Content::Folder), Err(StoreError::Full(_))));
-    assert_eq!(it.store.usage(), StoreUsage { runs: 1, files: 2, bytes: 6 });
+    assert_eq!(it.store.usage().unwrap(), StoreUsage { runs: 1, files: 2, bytes: 6, ..StoreUsage::default() });
     assert!(matches!(it.get("r", "dir/link"), Err(StoreError::NotFound(_))));
     it.upload("r", "dir", "").unwrap();
     assert_eq!(it.names("r"), ["dir"]);
@@ -127,7 +130,7 @@ fn a_reader_always_gets_a_whole_file_while_writers_and_deleters_race() {
             assert!(matches!(it.get("r", "a"), Ok(_) | Err(StoreError::NotFound(_))));
         }
     });
-    assert_eq!(it.count("store/blobs") as u64, it.store.usage().files);
+    assert_eq!(it.count("store/blobs") as u64, it.store.usage().unwrap().files);
 }
 
 proptest! {
@@ -157,6 +160,6 @@ proptest! {
             model.insert(name.clone(), name.len() as u64);
         }
         prop_assert_eq!(it.names("r"), model.keys().cloned().collect::<Vec<_>>());
-        prop_assert_eq!((it.store.usage().bytes, it.count("store/blobs")), (model.values().sum(), model.len()));
+        prop_assert_eq!((it.store.usage().unwrap().bytes, it.count("store/blobs")), (model.values().sum(), model.len()));
     }
 }

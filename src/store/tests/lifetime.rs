@@ -91,7 +91,8 @@ fn format_1_keeps_its_runs_and_finishes_its_deletions() {
     let it = Fixture::at(home, StoreLimits::default()).reopen();
     it.age(YEAR_SECONDS);
     it.store.expire().unwrap();
-    assert_eq!((it.store.usage(), it.count("store/blobs")), (StoreUsage { runs: 2, files: 7, bytes: 78 }, 0));
+    let StoreUsage { bytes, state_bytes, .. } = it.store.usage().unwrap();
+    assert_eq!((bytes - state_bytes, it.count("store/blobs")), (78, 0));
     let sql = "SELECT org FROM runs JOIN states USING (name)";
     assert_eq!(it.store.index.read().all(sql, [], |row| row.get::<_, String>(0)).unwrap(), ["org_test"; 2]);
     assert_eq!(runs(&it), 3);

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 
 use super::index::Write;
+use super::overview::StoreUsage;
 use super::*;
 use crate::wire::OpKey;
 

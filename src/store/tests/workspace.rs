@@ -127,10 +127,10 @@ fn what_is_staged_is_one_operations_alone() {
     assert_eq!((it.names("r"), it.count("store/blobs")), (vec!["in/kept".into()], 2));
     it.age(3500);
     assert!(it.store.expire().unwrap().as_secs() <= 160);
-    assert_eq!(it.store.usage().files, 2);
+    assert_eq!(it.store.usage().unwrap().files, 2);
     it.age(200);
     it.store.expire().unwrap();
-    assert_eq!((it.store.usage().files, it.count("store/blobs")), (1, 1));
+    assert_eq!((it.store.usage().unwrap().files, it.count("store/blobs")), (1, 1));
 }
 
 #[test]
@@ -200,5 +200,5 @@ fn more_files_than_a_page_go_out_and_in_and_away() {
     let linked = link(&it, &[Input::Path(path("dir"))]).unwrap().1;
     assert_eq!([stored.len(), linked.len()], [PAGE_ROWS as usize + 1; 2]);
     it.store.remove_run(&run("r")).unwrap();
-    assert_eq!((it.count("store/blobs"), it.store.usage()), (0, StoreUsage::default()));
+    assert_eq!((it.count("store/blobs"), it.store.usage().unwrap()), (0, StoreUsage::default()));
 }
