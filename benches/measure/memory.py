@@ -44,7 +44,7 @@ def move_artifact(supervisor: Supervisor) -> None:
 
 
 def measure(_: Options) -> None:
-    with daemon({"pool": {"min": PARKED}, "disk": {"overcommit": IN_FLIGHT}}) as supervisor:
+    with daemon({"pool": {"min": PARKED}}) as supervisor:
         wait_for(lambda: supervisor.metrics()["sandbox_parked"] == PARKED, "the pool to fill")
         rows = [row(f"Idle, with {PARKED} parked", supervisor)]
         move_artifact(supervisor)

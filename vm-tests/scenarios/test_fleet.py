@@ -67,6 +67,22 @@ class Fleet(Scenario):
         self.assertEqual({event["host"] for event in self.one.events(sent)}, {host})
         self.assertEqual(self.holders(run), [host])
 
+    def test_the_lists_cover_every_host_and_name_one_that_is_away(self):
+        runs, listed, after = self.runs_on_every_host(), [], ""
+        while after is not None:
+            page = self.two.get(f"/v1/sandbox/runs?limit=5&after={after}").expect(200).json
+            listed += [(run["runId"], run["host"]) for run in page["runs"]]
+            after = page["next"]
+        self.assertEqual(listed, sorted(runs.items()))
+        for run in {host: run for run, host in runs.items()}.values():
+            self.one.post(bash("while :; do :; done", run=run, timeoutMs=50)).expect(408)
+        self.workers["host-b"].stop(signal.SIGKILL)
+        operations = self.two.get("/v1/sandbox/ops").expect(200).json
+        self.assertEqual(
+            {failure["host"] for failure in operations["failures"]}, {"host-a", "host-c"}
+        )
+        self.assertEqual(operations["unreachableHosts"], ["host-b"])
+
     def test_a_run_meets_its_files_also_after_a_host_is_added(self):
         runs = self.runs_on_every_host()
         for source, host in list(runs.items())[:6]:

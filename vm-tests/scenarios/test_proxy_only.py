@@ -246,8 +246,6 @@ while not os.path.exists("/tmp/end"): time.sleep(0.02)"""
 
 
 class Leases(NetworkScenario):
-    changes = {"config": {"disk": {"overcommit": 100}}}
-
     def test_thirty_two_at_once(self):
         everyone = threading.Barrier(32)
 
