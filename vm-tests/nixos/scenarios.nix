@@ -59,6 +59,7 @@ let
   # Any other skip fails the check.
   expectedSkips = [
     "test_deployment.py" # installs Debian's units by hand
+    "test_examples.py:the_data_job" # looks for Debian's matplotlib
     "test_nix_runtime.py" # imitates a store with Debian's Python
   ];
 
