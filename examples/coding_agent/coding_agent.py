@@ -21,12 +21,12 @@ def step(
         state=True,
         cwd=cwd,
         network="proxy-only" if online else "off",
-        on_output_cap="truncate",
+        merge_streams=True,
         timeout=600,
     )
     if result.exit_code != expect:
         raise SystemExit(str(result))
-    print(result.stdout + result.stderr, end="", flush=True)
+    print(result.stdout, end="", flush=True)
     return result
 
 

@@ -61,15 +61,15 @@ def judge(sandbox: Client, problem: Problem, source: Path) -> str:
             inputs=["main"],
             stdin_from={"path": test, "run": problem.run},
             stdout_to="answer",
+            stderr_to="log",
             outputs=[],
-            on_output_cap="truncate",
             limits=problem.limits,
             timeout=120,
             check=False,
         )
         verdict = verdict_of(result, answer)
         cpu_us = max(cpu_us, result.usage["cpuUserUs"] + result.usage["cpuSystemUs"])
-        memory = max(memory, result.usage["maxRssBytes"] or result.usage["memoryPeakBytes"] or 0)
+        memory = max(memory, result.usage["memoryPeakBytes"] or 0)
         if verdict != "accepted":
             break
         passed += 1

@@ -37,6 +37,8 @@ class Examples(Scenario):
         cpu_ms = 1000
         if machine.production():
             verdicts["hog.c"], cpu_ms = "memory limit exceeded, 0/20", 5000
+        else:
+            verdicts["flood.c"] = "output limit exceeded, 0/20"
         sources = [EXAMPLES / "judge/submissions" / name for name in verdicts]
         output = example(self.supervisor, "judge", f"--cpu-ms={cpu_ms}", *sources)
         rows = re.findall(r"(\S+): (.+), (\d+) ms, ([\d.]+) MiB", output)

@@ -64,7 +64,7 @@ class Blocking(WithClient):
         )
         self.assertRaises(sdk.OperationTimedOut, run, ["sleep", "600"], timeout=0.05)
         with self.assertRaises(sdk.OperationFailed) as caught:
-            run(["yes"], stdio_max_bytes=100)
+            run(["yes"], stdio_max_bytes=100, on_output_cap="kill")
         self.assertEqual(caught.exception.result.reason, "output_cap_exceeded")
         self.assertEqual(self.sandbox.cancel("early"), "unknown")
         self.assertRaises(sdk.OperationCancelled, run, ["true"], id="early")
@@ -72,6 +72,7 @@ class Blocking(WithClient):
         with self.assertRaises(sdk.RequestRefused) as caught:
             run(["true"], limits={"pidsMax": 1})
         self.assertEqual(caught.exception.field, "args.limits.pidsMax")
+        self.assertRaisesRegex(sdk.RequestRefused, "seconds above 0", run, ["true"], timeout=0)
         self.assertRaisesRegex(TypeError, "no option env", run, ["true"], env={})
         self.assertRaisesRegex(TypeError, "no shell", run, "ls -l")
         self.assertRaisesRegex(TypeError, "argv is empty", run, [])
@@ -87,7 +88,6 @@ class Blocking(WithClient):
         self.assertEqual(python(SPAWNING, profile="python").stdout, "[2, 4]\n")
         self.assertEqual(python(f"print(len('{'😀' * 260_000}'))").stdout, "260000\n")
         self.assertEqual(python("").exit_code, 0)
-        self.assertRaisesRegex(sdk.RequestRefused, "too long.*upload", python, "#" * MIB)
 
     def test_limits_take_either_spelling(self):
         def sent(**limits):
@@ -132,14 +132,12 @@ class Blocking(WithClient):
         with self.sandbox.stream(dispatch) as operation:
             self.assertEqual([chunk.text for chunk in operation], [first.stdout])
 
-    def test_a_repeat_cannot_deliver_streamed_output_again(self):
-        dispatch = self.sandbox.prepare(["echo", "once"])
+    def test_a_repeat_delivers_streamed_output_again(self):
+        dispatch = self.sandbox.prepare(["date", "+%N"])
         with self.sandbox.stream(dispatch) as operation:
-            self.assertEqual([chunk.text for chunk in operation], ["once\n"])
-        with self.assertRaises(sdk.EvidenceError) as caught:
-            self.sandbox.dispatch(dispatch)
-        self.assertEqual(caught.exception.rule, "content")
-        self.assertEqual(str(self.sandbox.progress(dispatch["id"]).result), "exit code 0")
+            first = "".join(chunk.text for chunk in operation)
+        self.assertRegex(first, r"^\d{9}\n$")
+        self.assertEqual(self.sandbox.dispatch(dispatch).stdout, first)
 
     def test_a_download_makes_its_folders_and_its_errors_name_the_target(self):
         files, here = self.sandbox.files, self.folder()

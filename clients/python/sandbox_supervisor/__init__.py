@@ -13,10 +13,11 @@ from .errors import (
     RequestRefused,
     SandboxError,
     SetupError,
+    SkippedWarning,
     TransportError,
 )
 from .options import ClientOptions, ExecOptions, Limits
-from .result import Artifact, Chunk, Hint, Progress, Result
+from .result import Artifact, Chunk, Hint, Listing, Node, Progress, Result, Skipped
 from .sync import Client, Files, Operation
 from .verify import Verifier
 
@@ -33,6 +34,8 @@ __all__ = [
     "Files",
     "Hint",
     "Limits",
+    "Listing",
+    "Node",
     "Operation",
     "OperationCancelled",
     "OperationDenied",
@@ -46,6 +49,8 @@ __all__ = [
     "Result",
     "SandboxError",
     "SetupError",
+    "Skipped",
+    "SkippedWarning",
     "TransportError",
     "Verifier",
 ]

@@ -1,119 +1,128 @@
-"""A run's artifacts or state. A transfer holds one piece in memory, and is checked by its hash."""
+"""One file of a run's artifacts or state. A transfer holds one piece, and checks the hash."""
 
 import hashlib
 import io
-import os
-import stat
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
-from urllib.parse import quote
+from typing import BinaryIO, Self
+from urllib.parse import quote, urlencode
 
-from ._http import PIECE_BYTES
-from ._programs import fresh_name
+from ._folders import Entry, drafting, set_attributes
+from ._http import PIECE_BYTES, Body, Exchange
 from ._service import Service, read_object, refusal
-from ._wire import is_artifact_path
+from ._wire import Json, is_artifact_path
 from .errors import ProtocolError, RequestRefused
-from .options import LocalPath
-from .result import Artifact
+from .result import Artifact, Listing
 
 
-def path_of(file: str | Artifact) -> str:
-    return file.path if isinstance(file, Artifact) else file
+def path_of(file: str | Entry) -> str:
+    return file if isinstance(file, str) else file.path
+
+
+class Download:
+    """A file's pieces, provisional until the last, which is empty. The caller closes it."""
+
+    def __init__(self, file: str | Artifact, exchange: Exchange) -> None:
+        self._path, self._exchange, self._received = path_of(file), exchange, hashlib.sha256()
+        stated = exchange.headers.get("etag", "").strip('"')
+        self._expected = file.hash if isinstance(file, Artifact) else stated
+
+    async def piece(self) -> bytes:
+        self._received.update(piece := await self._exchange.piece())
+        is_checked = not piece and self._expected.startswith("sha256:")
+        if is_checked and self._expected != f"sha256:{self._received.hexdigest()}":
+            raise ProtocolError(f"{self._path} does not have the expected hash")
+        return piece
+
+    def close(self) -> None:
+        self._exchange.close()
 
 
 class Store:
-    def __init__(self, service: Service, route: str) -> None:
-        self._service, self._route = service, route
+    def __init__(self, service: Service, route: str, expire: int | None = None) -> None:
+        self.service, self._route, self._expire = service, route, expire
+        self.is_state = route.endswith("/state")
 
-    def _route_of(self, file: str | Artifact) -> str:
+    @classmethod
+    def of(cls, service: Service, operation: Json) -> Self:
+        """The artifacts of a dispatch's or a result's run."""
+        return cls(service, f"runs/{operation['orgId']}/{operation['runId']}/artifacts")
+
+    def route_of(self, file: str | Entry) -> str:
         if not is_artifact_path(path_of(file)):
             rule = "must be relative, without `.`, `..`, a doubled slash or a control character"
             raise RequestRefused("invalid_request", f"path: {rule}", "path")
         return f"{self._route}/{quote(path_of(file))}"
 
-    async def list(self) -> list[Artifact]:
-        listed = await self._service.call("GET", self._route)
-        return [Artifact.from_json(entry) for entry in listed["artifacts"]]
+    async def listing(self, path: str = "") -> Listing:
+        """Of `path` and all that is under it, or of everything."""
+        query = path and f"?{urlencode({'path': path}, quote_via=quote)}"
+        return Listing.from_json(await self.service.call("GET", self._route + query))
 
-    async def delete(self, file: str | Artifact) -> None:
-        await self._service.call("DELETE", self._route_of(file))
+    async def delete(self, file: str | Entry) -> None:
+        await self.service.call("DELETE", self.route_of(file))
 
-    async def write(self, path: str, content: str | bytes, executable: bool) -> Artifact:
+    async def put(self, path: str, query: Json, body: Body, length: int | None = None) -> Json:
+        if self._expire is not None:
+            query = query | {"runExpireSeconds": self._expire}
+        route = f"{self.route_of(path)}?{urlencode(query)}".removesuffix("?")
+        headers = {} if length is None else {"Content-Length": str(length)}
+        return await self.service.call("PUT", route, headers, body)
+
+    async def write(self, path: str, content: str | bytes, query: Json) -> Artifact:
         data = content.encode() if isinstance(content, str) else content
-        return await self._put(path, io.BytesIO(data), len(data), executable)
+        return await self.put_file(path, io.BytesIO(data), len(data), query)
 
-    async def upload(self, source: LocalPath | BinaryIO, path: str | None) -> Artifact:
-        if not isinstance(source, str | os.PathLike):
-            return await self._put(path or "", source, None, False)
-        with open(source, "rb") as file:
-            found = os.fstat(file.fileno())
-            # A pipe has no length, and a file of /proc claims to be empty.
-            length = found.st_size or None
-            executable = bool(found.st_mode & stat.S_IXUSR)
-            return await self._put(path or Path(source).name, file, length, executable)
-
-    async def _put(
-        self, path: str, file: BinaryIO, length: int | None, executable: bool
+    async def put_file(
+        self, path: str, file: BinaryIO, length: int | None, query: Json
     ) -> Artifact:
         sent, left = hashlib.sha256(), length
 
         async def next_piece() -> bytes:
             nonlocal left
             most = PIECE_BYTES if left is None else min(left, PIECE_BYTES)
-            piece = await self._service.waiter.call(partial(file.read, most))
+            piece = await self.service.waiter.call(partial(file.read, most))
             if left and not piece:
                 raise OSError(f"the source of {path} shrank while it was read")
             left = None if left is None else left - len(piece)
             sent.update(piece)
             return piece
 
-        route = self._route_of(path) + "?executable=true" * executable
-        headers = {} if length is None else {"Content-Length": str(length)}
-        stored = Artifact.from_json(await self._service.call("PUT", route, headers, next_piece))
+        stored = Artifact.from_json(await self.put(path, query, next_piece, length))
         if stored.hash != f"sha256:{sent.hexdigest()}":
             raise ProtocolError(f"{path} was stored with another hash than what was sent")
         return stored
 
-    async def read(self, file: str | Artifact) -> bytes:
-        content = io.BytesIO()
-        await self._get(file, content)
-        return content.getvalue()
-
-    async def download(self, file: str | Artifact, target: LocalPath | BinaryIO | None) -> None:
-        if target is not None and not isinstance(target, str | os.PathLike):
-            return await self._get(file, target)
-        name = Path(path_of(file)).name
-        place = Path("." if target is None else target)
-        if place.is_dir() or (isinstance(target, str) and target.endswith("/")):
-            place /= name
-        if place.exists() and not place.is_file():  # a rename would replace /dev/null with a file
-            with place.open("wb") as device:
-                return await self._get(file, device)
-        draft = place.with_name(fresh_name(".part"))
-        place.parent.mkdir(parents=True, exist_ok=True)
+    async def open(self, file: str | Artifact) -> Download:
+        exchange = await self.service.send("GET", self.route_of(file))
         try:
-            draft.touch(0o777 if isinstance(file, Artifact) and file.executable else 0o666, False)
-        except OSError as error:  # the draft's name would mean nothing to the caller
-            raise OSError(error.errno, error.strerror, str(place)) from None
-        try:
-            with draft.open("wb") as writer:
-                await self._get(file, writer)
-            draft.replace(place)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    async def _get(self, file: str | Artifact, writer: BinaryIO) -> None:
-        with closing(await self._service.send("GET", self._route_of(file))) as exchange:
             await exchange.read_head()
             if exchange.status != 200:
                 raise refusal(await read_object(exchange), exchange.status)
-            received = hashlib.sha256()
-            while piece := await exchange.piece():
-                received.update(piece)
-                await self._service.waiter.call(partial(writer.write, piece))
-        stated = exchange.headers.get("etag", "").strip('"')
-        expected = file.hash if isinstance(file, Artifact) else stated
-        if expected.startswith("sha256:") and expected != f"sha256:{received.hexdigest()}":
-            raise ProtocolError(f"{path_of(file)} does not have the expected hash")
+        except BaseException:
+            exchange.close()
+            raise
+        return Download(file, exchange)
+
+    async def copy(self, download: Download, writer: BinaryIO) -> None:
+        while piece := await download.piece():
+            await self.service.waiter.call(partial(writer.write, piece))
+
+    async def read(self, file: str | Artifact) -> bytes:
+        content = io.BytesIO()
+        with closing(await self.open(file)) as download:
+            await self.copy(download, content)
+        return content.getvalue()
+
+    async def save(self, download: Download, place: Path, file: str | Artifact) -> None:
+        """Replaces a link at `place`, and does not follow it."""
+        with drafting(place) as draft:
+            mode = 0o777 if isinstance(file, Artifact) and file.executable else 0o666
+            # A private file is private while it arrives too.
+            is_private = isinstance(file, Artifact) and file.mode is not None
+            draft.touch(0o600 if is_private else mode, False)
+            with draft.open("wb") as writer:
+                await self.copy(download, writer)
+            if isinstance(file, Artifact):
+                set_attributes(draft, file)

@@ -1,19 +1,34 @@
-"""One dispatch on its way: its output, then its verified result."""
+"""One dispatch on its way: its turn, its output, then its verified result."""
 
+import codecs
 import hashlib
 import json
+import random
+import time
 from collections import deque
 from contextlib import suppress
-from typing import Any, Self
+from dataclasses import replace
+from threading import Event
+from typing import Any
 
+from ._files import Download, Store
 from ._hints import REFUSED, STDERR_TAIL_BYTES, explain
 from ._http import ANSWER_MAX_BYTES, Exchange, Reader
 from ._service import Service, parse_object, refusal
-from ._wire import ID, Json, decode
-from .errors import BY_STATUS, ProtocolError, RequestRefused, SandboxError, TransportError
-from .result import CancelState, Chunk, Result
+from ._spelling import respell
+from ._wire import ID, STREAMS, Json, Stream, decode, overflow_path
+from .errors import (
+    BY_STATUS,
+    OperationCancelled,
+    ProtocolError,
+    RequestRefused,
+    SandboxError,
+    TransportError,
+)
+from .result import Artifact, CancelState, Chunk, Hint, Result
 
 _JSON, _NDJSON = "application/json", "application/x-ndjson"
+_PAUSE_MAX_S, _CANCEL_NOTICED_S = 30, 0.1
 
 
 def checked_id(field: str, name: str) -> str:
@@ -23,51 +38,124 @@ def checked_id(field: str, name: str) -> str:
 
 
 async def cancel(service: Service, org: str, run: str, id: str) -> CancelState:
+    if cancelled := service.cancels.get((org, run, id)):
+        cancelled.set()
     scope = json.dumps({"orgId": org, "runId": run}).encode()
     route = f"ops/{checked_id('id', id)}/cancel"
-    state: CancelState = (await service.call("POST", route, {"Content-Type": _JSON}, scope))[
-        "state"
-    ]
+    answer = await service.call("POST", route, {"Content-Type": _JSON}, scope)
+    state: CancelState = answer["state"]
     return state
 
 
+def _overflows(raw: Json) -> list[tuple[Stream, Artifact]]:
+    return [
+        (stream, Artifact.from_json(entry))
+        for stream in STREAMS
+        for entry in raw["artifacts"]
+        if entry["path"] == overflow_path(raw["id"], stream)
+    ]
+
+
+def _gone(error: RequestRefused, stream: Stream, rest: Artifact) -> Hint:
+    if error.code != "not_found":
+        raise error
+    why = "an earlier answer took them from the run, or they were deleted"
+    return Hint(f"the last {rest.bytes} bytes of {stream} are missing: {why}", False)
+
+
+async def whole_result(service: Service, raw: Json) -> Result:
+    """A verified result that somebody else's dispatch asked for, so nothing is deleted."""
+    data, hints = {}, [Hint(respell(hint.text), False) for hint in explain(raw, None, None, "")]
+    for stream, rest in _overflows(raw):
+        try:
+            if raw[stream] is not None:
+                data[stream] = await Store.of(service, raw).read(rest)
+        except RequestRefused as error:
+            hints.append(_gone(error, stream, rest))
+    result = Result.from_json(raw, hints)
+    return replace(
+        result,
+        stdout_data=result.stdout_data + data.get("stdout", b""),
+        stderr_data=result.stderr_data + data.get("stderr", b""),
+    )
+
+
 class Running:
-    def __init__(self, service: Service, sent: Json, exchange: Exchange, check: bool) -> None:
-        self._service, self.sent, self._exchange, self._check = service, sent, exchange, check
-        self._lines = Reader(exchange.piece)
-        self._hashes = {"stdout": hashlib.sha256(), "stderr": hashlib.sha256()}
+    """`repeatable` says that the caller holds the dispatch, and so may send it again."""
+
+    def __init__(
+        self, service: Service, dispatch: Json, *, streamed: bool, check: bool, repeatable: bool
+    ) -> None:
+        self._service, self._streamed = service, streamed
+        self._check, self._repeatable = check, repeatable
+        self._body = json.dumps(dispatch, ensure_ascii=False, allow_nan=False).encode()
+        self.sent: Json = json.loads(self._body)
+        self._exchange: Exchange | None = None
+        self._download: Download | None = None
+        self._hashes = {stream: hashlib.sha256() for stream in STREAMS}
+        self._decoders = {
+            name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS
+        }
+        self._kept: dict[Stream, list[bytes]] = {stream: [] for stream in STREAMS}
         self._stderr_tail = b""
         self._any_arrived = self._answered = False
-        self._inline: deque[Chunk] = deque()
+        self._refusal: Json | None = None
+        self._raw: Json | None = None
+        self._ready: deque[Chunk] = deque()
+        self._unfetched: deque[tuple[Stream, Artifact]] = deque()
+        self._missing: list[Hint] = []
         self._result: Result | None = None
 
-    @classmethod
-    async def start(cls, service: Service, dispatch: Json, streamed: bool, check: bool) -> Self:
-        body = json.dumps(dispatch, ensure_ascii=False, allow_nan=False).encode()
+    async def start(self) -> None:
+        """Sends it, and again for as long as the service says to come back later."""
+        service, sent = self._service, self.sent
         await service.verifier()
-        headers = {"Content-Type": _JSON, "Accept": _NDJSON if streamed else _JSON}
-        exchange = await service.send("POST", "ops", headers, body)
-        return cls(service, json.loads(body), exchange, check)
+        key = str(sent.get("orgId")), str(sent.get("runId")), str(sent.get("id"))
+        cancelled = service.cancels.setdefault(key, Event())
+        headers = {"Content-Type": _JSON, "Accept": _NDJSON if self._streamed else _JSON}
+        give_up, spread = time.monotonic() + service.max_wait, 1.5
+        while True:
+            exchange = self._exchange = await service.send("POST", "ops", headers, self._body)
+            self._lines = Reader(exchange.piece)
+            await exchange.read_head()
+            if (pause := await self._asked_pause(exchange)) is None or time.monotonic() >= give_up:
+                return
+            exchange.close()
+            self._exchange = self._refusal = None
+            until = min(time.monotonic() + pause * random.uniform(1, spread), give_up)
+            while not cancelled.is_set() and (left := until - time.monotonic()) > 0:
+                await service.waiter.sleep(min(left, _CANCEL_NOTICED_S))
+            if cancelled.is_set():
+                raise OperationCancelled("cancelled: it was still waiting for its turn")
+            spread = min(spread + 0.5, 4)
+
+    async def _asked_pause(self, exchange: Exchange) -> int | None:
+        seconds = exchange.headers.get("retry-after", "")
+        if exchange.status == 200 or not seconds.isdecimal():
+            return None
+        self._refusal = parse_object(await exchange.read(), exchange.status)
+        match self._refusal.get("error"):
+            case {"code": "at_capacity" | "org_limit"}:
+                return min(max(int(seconds), 1), _PAUSE_MAX_S)
+        return None
 
     async def next_chunk(self) -> Chunk | None:
-        """None once the result has verified; then a status but `ok` raises, if `check`."""
-        if self._result is None:
-            message = await self._next_message()
-            if "stream" in message:
-                return self._take_chunk(message)
-            self._answered = True
-            self._exchange.close()
-            if message.get("result") is None:
-                raise refusal(message, self._exchange.status)
-            self._result = await self._conclude(message["result"])
-        if self._inline:
-            return self._inline.popleft()
-        if self._check and self._result.status != "ok":
+        """None once all has arrived and verified; then a status but `ok` raises, if `check`."""
+        while not self._ready and self._result is None:
+            if self._raw is None:
+                await self._read_answer()
+            elif self._unfetched:
+                await self._read_overflow(self._raw)
+            else:
+                self._result = await self._conclude(self._raw)
+        if self._ready:
+            return self._ready.popleft()
+        if self._check and self._result and self._result.status != "ok":
             raise BY_STATUS[self._result.status](str(self._result), self._result)
         return None
 
     async def result(self) -> Result:
-        """Drops any output that is still to come."""
+        """Drops any streamed output that is still to come."""
         while await self.next_chunk():
             pass
         assert self._result
@@ -78,18 +166,34 @@ class Running:
 
     async def close(self, cause: BaseException | None) -> None:
         """Cancels it if the caller left early. After a lost connection it can be sent again."""
+        if self._download:
+            self._download.close()
+        if self._exchange is None:
+            return
         self._exchange.close()
         if not self._answered and not isinstance(cause, TransportError):
             self._answered = True
             with suppress(SandboxError):
                 await self.cancel()
 
-    async def _next_message(self) -> Json:
-        exchange = self._exchange
-        if self._answered:
+    async def _read_answer(self) -> None:
+        if self._answered or self._exchange is None:
             raise ProtocolError("the operation has no result that verified")
-        if not exchange.status:
-            await exchange.read_head()
+        message = self._refusal or await self._next_message(self._exchange)
+        if "stream" in message:
+            return self._take_line(message)
+        self._answered = True
+        self._exchange.close()
+        if (raw := message.get("result")) is None:
+            raise refusal(message, self._exchange.status)
+        received: Json = {name: f"sha256:{hash.hexdigest()}" for name, hash in self._hashes.items()}
+        await self._service.verify(raw, self.sent, received)
+        self._raw = raw
+        self._unfetched.extend(_overflows(raw))
+        for stream in () if self._any_arrived else STREAMS:
+            self._deliver(stream, decode(raw[stream] or "", raw[f"{stream}Encoding"]) or b"")
+
+    async def _next_message(self, exchange: Exchange) -> Json:
         if not exchange.headers.get("content-type", "").startswith(_NDJSON):
             answer = parse_object(await exchange.read(), exchange.status)
             return {"result": answer} if exchange.status == 200 else answer
@@ -103,30 +207,52 @@ class Running:
                 await exchange.piece()
         return message
 
-    def _take_chunk(self, message: Json) -> Chunk:
+    def _take_line(self, message: Json) -> None:
         stream, text = message["stream"], message.get("data")
         data = decode(text, message.get("encoding", "")) if isinstance(text, str) else None
-        if stream not in ("stdout", "stderr") or data is None:
+        if stream not in STREAMS or data is None:
             raise ProtocolError("a line of the stream is malformed")
         self._any_arrived = True
         self._hashes[stream].update(data)
+        self._deliver(stream, data)
+
+    async def _read_overflow(self, raw: Json) -> None:
+        stream, rest = self._unfetched[0]
+        try:
+            self._download = self._download or await Store.of(self._service, raw).open(rest)
+        except RequestRefused as error:
+            self._missing.append(_gone(error, *self._unfetched.popleft()))
+            return
+        if piece := await self._download.piece():
+            return self._deliver(stream, piece)
+        self._download.close()
+        self._download = None
+        self._unfetched.popleft()
+
+    def _deliver(self, stream: Stream, data: bytes) -> None:
         if stream == "stderr":
             self._stderr_tail = (self._stderr_tail + data)[-STDERR_TAIL_BYTES:]
-        return Chunk(stream, data)
+        if not self._streamed:
+            self._kept[stream].append(data)
+        elif data:
+            self._ready.append(Chunk(stream, data, self._decoders[stream].decode(data)))
 
     async def _conclude(self, raw: Any) -> Result:
-        received = {name: f"sha256:{hash.hexdigest()}" for name, hash in self._hashes.items()}
-        await self._service.verify(raw, self.sent, received)
-        result = Result.from_json(raw, [])
-        if not self._any_arrived:  # the repeat of a dispatch that was first answered inline
-            inline = Chunk("stdout", result.stdout_data), Chunk("stderr", result.stderr_data)
-            self._inline.extend(chunk for chunk in inline if chunk.data)
-        tail = (result.stderr_data[-STDERR_TAIL_BYTES:] or self._stderr_tail).decode(
-            errors="replace"
-        )
-        profile = None
+        for stream, decoder in self._decoders.items():
+            if unfinished := decoder.decode(b"", True):
+                self._ready.append(Chunk(stream, b"", unfinished))
+        store = Store.of(self._service, raw)
+        routes = [store.route_of(rest) for _, rest in _overflows(raw)]
+        await self._service.discard(routes, after_repeats=self._repeatable)
+        tail, profile = self._stderr_tail.decode(errors="replace"), None
         if REFUSED.search(tail):
             with suppress(SandboxError):
                 profile = (await self._service.profiles()).get(raw["profile"])
-        result.hints.extend(explain(raw, self.sent, profile, tail))
-        return result
+        hints = explain(raw, self.sent, profile, tail)
+        return replace(
+            Result.from_json(raw, []),
+            message=raw["message"] and respell(raw["message"], self.sent),
+            hints=self._missing + [Hint(respell(one.text, self.sent), one.guess) for one in hints],
+            stdout_data=b"".join(self._kept.pop("stdout")),
+            stderr_data=b"".join(self._kept.pop("stderr")),
+        )

@@ -4,43 +4,13 @@ import base64
 import math
 import os
 import posixpath
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from ._wire import Json
-from .errors import ProgramNotFound
+from ._spelling import ARGS, LIMITS, TOP
+from ._wire import Json, fresh_name
+from .errors import ProgramNotFound, RequestRefused
 from .options import Argv, ExecOptions
-
-_ARGS = {
-    "inputs": "inputs",
-    "outputs": "outputs",
-    "cwd": "cwd",
-    "profile": "profile",
-    "limits": "limits",
-    "stdin_from": "stdinFrom",
-    "stdout_to": "stdoutTo",
-    "stderr_to": "stderrTo",
-    "on_output_cap": "onOutputCap",
-    "egress": "egress",
-    "state": "state",
-}
-_LIMITS = {
-    "memory_max_bytes": "memoryMaxBytes",
-    "pids_max": "pidsMax",
-    "cpu_time_ms": "cpuTimeMs",
-    "stack_bytes": "stackBytes",
-}
-_TOP = {
-    "id": "id",
-    "correlation_id": "correlationId",
-    "network": "network",
-    "stdio_max_bytes": "stdioMaxBytes",
-}
-
-
-def fresh_name(prefix: str) -> str:
-    return f"{prefix}-{secrets.token_hex(12)}"
 
 
 def refuse_unknown(given: Mapping[str, Any], known: frozenset[str]) -> None:
@@ -76,19 +46,22 @@ def _words(argv: Argv) -> list[str]:
 
 
 def _wire_limits(limits: Mapping[str, int]) -> Json:
-    others = {key: value for key, value in limits.items() if key not in _LIMITS.values()}
-    refuse_unknown(others, frozenset(_LIMITS))
-    if twice := next((key for key in others if _LIMITS[key] in limits), None):
-        raise TypeError(f"{twice} and {_LIMITS[twice]} are the same limit; give one")
-    return {_LIMITS.get(key, key): value for key, value in limits.items()}
+    others = {key: value for key, value in limits.items() if key not in LIMITS.values()}
+    refuse_unknown(others, frozenset(LIMITS))
+    if twice := next((key for key in others if LIMITS[key] in limits), None):
+        raise TypeError(f"{twice} and {LIMITS[twice]} are the same limit; give one")
+    return {LIMITS.get(key, key): value for key, value in limits.items()}
 
 
 def new_dispatch(org: str, run: str, op: str, args: Json, options: Mapping[str, Any]) -> Json:
     name = options.get("id") or fresh_name("op")
     dispatch: Json = {"id": name, "orgId": org, "runId": run, "correlationId": name, "op": op}
     dispatch |= {"args": args, "network": "off", "allowedExecutables": []}
-    dispatch |= {wire: options[key] for key, wire in _TOP.items() if options.get(key) is not None}
+    dispatch |= {wire: options[key] for key, wire in TOP.items() if options.get(key) is not None}
     if options.get("timeout") is not None:
+        if not 0 < options["timeout"] < math.inf:
+            rule = "must be a number of seconds above 0"
+            raise RequestRefused("invalid_request", f"timeout: {rule}", "timeoutMs")
         dispatch["timeoutMs"] = math.ceil(options["timeout"] * 1000)
     return dispatch
 
@@ -99,19 +72,21 @@ def exec_dispatch(org: str, run: str, argv: Argv, options: ExecOptions, profiles
     words, allow = _words(argv), _words(given.get("allow", ()))
     if not words:
         raise TypeError("argv is empty: it must name a program")
-    args = {wire: given[key] for key, wire in _ARGS.items() if key in given}
+    args = {wire: given[key] for key, wire in ARGS.items() if key in given}
     if "limits" in args:
         args["limits"] = _wire_limits(args["limits"])
     if "cwd" in args:
         args["cwd"] = posixpath.normpath(posixpath.join("/workspace", args["cwd"]))
-    if isinstance(stdin := given.get("stdin"), bytes):
+    args.setdefault("onOutputCap", "store")
+    if isinstance(stdin := given.get("stdin"), bytes | bytearray):
         args |= {"stdin": base64.b64encode(stdin).decode(), "stdinEncoding": "base64"}
     elif stdin is not None:
         args["stdin"] = stdin
     profile = profiles.get(args.get("profile", "default").removesuffix("+probe"))
+    if profile and given.get("allow_all"):
+        every = [*profile["executables"], *profile.get("otherPrograms", ())]
+        profile = profile | {"executables": every}
     allowed = [_resolve(program, args, profile) for program in (words[0], *allow)]
     args["argv"] = [allowed[0], *words[1:]]
-    if profile and given.get("allow_all"):
-        allowed += profile["executables"]
     dispatch = new_dispatch(org, run, "exec_argv", args, given)
     return dispatch | {"allowedExecutables": sorted(set(allowed))}

@@ -1,30 +1,84 @@
 """One run of one service: what the sync and the async client both do."""
 
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ._files import Store
-from ._hints import explain
-from ._operation import Running, cancel, checked_id
-from ._programs import exec_dispatch, fresh_name, new_dispatch
+from ._operation import Running, cancel, checked_id, whole_result
+from ._programs import exec_dispatch, new_dispatch
+from ._script import python_argv, python_argv_for_input
 from ._service import Service
-from ._wire import Json
+from ._transfers import download_outputs
+from ._wire import Json, digest, fresh_name
 from .errors import ProtocolError
-from .options import Argv, ExecOptions
-from .result import CancelState, Progress, Result
+from .options import Argv, ClientOptions, ExecOptions, LocalPath
+from .result import CancelState, Progress, Result, Skipped
+
+_RANDOM_RUN_EXPIRES_S = 86_400
+# JSON may take six bytes for one, and both code and input must fit a dispatch's 8 MiB.
+_INLINE_MAX_BYTES = 512 << 10
 
 
 class Run:
-    def __init__(self, service: Service, org: str | None, name: str | None) -> None:
-        self.service = service
+    def __init__(self, service: Service, options: ClientOptions) -> None:
+        self.service, self._options = service, options
+        org, name = options.get("org"), options.get("run")
         self.org = checked_id("org", "local" if org is None else org)
         self.name = checked_id("run", fresh_name("run") if name is None else name)
         self.route = f"runs/{self.org}/{self.name}"
-        self.artifacts = Store(service, f"{self.route}/artifacts")
-        self.state = Store(service, f"{self.route}/state")
+        self._expire = options.get("expire", _RANDOM_RUN_EXPIRES_S if name is None else None)
+
+    def sibling(self, name: str | None) -> "Run":
+        """A run that the caller names never takes over this one's expiry."""
+        options = ClientOptions(org=self.org)
+        if name is not None:
+            options["run"] = name
+        elif "expire" in self._options:
+            options["expire"] = self._options["expire"]
+        return Run(self.service, options)
+
+    @property
+    def artifacts(self) -> Store:
+        return Store(self.service, f"{self.route}/artifacts", self._expire)
+
+    @property
+    def state(self) -> Store:
+        return Store(self.service, f"{self.route}/state", self._expire)
+
+    async def set_expiry(self, seconds: int | None) -> None:
+        headers, body = {"Content-Type": "application/json"}, json.dumps({"seconds": seconds})
+        await self.service.call("PUT", f"{self.route}/expiry", headers, body.encode())
+        self._expire = seconds
+
+    def _with_expiry(self, dispatch: Json) -> Json:
+        return dispatch if self._expire is None else dispatch | {"runExpireSeconds": self._expire}
+
+    async def _stage(self, id: str, data: bytes) -> str:
+        """The path holds the hash, so that other content makes another dispatch."""
+        path = f".staged/{checked_id('id', id)}/{digest(data).removeprefix('sha256:')}"
+        await self.artifacts.write(path, data, {"stagedFor": id})
+        return path
 
     async def prepare(self, argv: Argv, options: ExecOptions) -> Json:
-        return exec_dispatch(self.org, self.name, argv, options, await self.service.profiles())
+        stdin, options = options.get("stdin") or b"", options.copy()
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        # With both, it stays in the dispatch, for the supervisor to refuse.
+        if is_large := len(data) > _INLINE_MAX_BYTES and options.get("stdin_from") is None:
+            del options["stdin"]
+        dispatch = exec_dispatch(self.org, self.name, argv, options, await self.service.profiles())
+        if is_large:
+            dispatch["args"]["stdinFrom"] = await self._stage(dispatch["id"], data)
+        return self._with_expiry(dispatch)
+
+    async def prepare_python(self, code: str, options: ExecOptions) -> Json:
+        if len(data := code.encode()) <= _INLINE_MAX_BYTES:
+            return await self.prepare(python_argv(code), options)
+        dispatch = await self.prepare(python_argv_for_input(".main.py"), options)
+        script = {"path": await self._stage(dispatch["id"], data), "as": ".main.py"}
+        dispatch["args"]["inputs"] = [*dispatch["args"].get("inputs", ()), script]
+        return dispatch
 
     async def prepare_browser(
         self, steps: Sequence[Mapping[str, Any]], profile: str, timeout: float | None
@@ -33,21 +87,30 @@ class Run:
         options = {"network": "proxy-only", "timeout": timeout}
         browser = (await self.service.profiles()).get(profile, {}).get("browser")
         dispatch = new_dispatch(self.org, self.name, "browser_action", args, options)
-        return dispatch | {"allowedExecutables": [browser] if browser else []}
+        return self._with_expiry(dispatch | {"allowedExecutables": [browser] if browser else []})
 
-    async def start(self, job: Argv | Json, options: ExecOptions, check: bool) -> Running:
+    async def stream(self, job: Argv | Json, options: ExecOptions, check: bool) -> Running:
+        """The caller starts and closes it."""
         if isinstance(job, dict) and options:
             raise TypeError("a prepared dispatch takes no options")
         dispatch = job if isinstance(job, dict) else await self.prepare(job, options)
-        return await Running.start(self.service, dispatch, True, check)
+        return Running(
+            self.service, dispatch, streamed=True, check=check, repeatable=dispatch is job
+        )
 
-    async def dispatch(self, dispatch: Json, check: bool) -> Result:
-        running = await Running.start(self.service, dispatch, False, check)
+    async def dispatch(self, dispatch: Json, check: bool, repeatable: bool = False) -> Result:
+        running = Running(
+            self.service, dispatch, streamed=False, check=check, repeatable=repeatable
+        )
         try:
+            await running.start()
             return await running.result()
         except BaseException as error:
             await running.close(error)
             raise
+
+    async def download_outputs(self, result: Result, target: LocalPath) -> list[Skipped]:
+        return await download_outputs(Store.of(self.service, result.raw), result, Path(target))
 
     async def cancel(self, id: str) -> CancelState:
         return await cancel(self.service, self.org, self.name, id)
@@ -59,4 +122,4 @@ class Run:
         await self.service.verify(raw, None, None)
         if (raw["orgId"], raw["runId"], raw["id"]) != (self.org, self.name, id):
             raise ProtocolError("the result is another operation's")
-        return Progress(answer["state"], Result.from_json(raw, explain(raw, None, None, "")))
+        return Progress(answer["state"], await whole_result(self.service, raw))

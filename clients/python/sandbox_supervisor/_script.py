@@ -1,7 +1,5 @@
 """Runs Python code as a script, the way the MCP server does."""
 
-from .errors import RequestRefused
-
 # A copy of src/mcp/as_script.py.
 AS_SCRIPT = """\
 # Runs its arguments, joined, as the script /tmp/main.py. `python3 -c` alone would leave it without
@@ -27,15 +25,14 @@ _run()
 """
 # At four bytes a character, a piece stays under the 128 KiB of one argument.
 _PIECE_CHARACTERS = 30_000
-# Leaves room for the path that `python3` resolves to.
-_ARGV_MAX_BYTES = (1 << 20) - 4096
-_TERMINATOR_AND_POINTER_BYTES = 9
 
 
 def python_argv(code: str) -> list[str]:
     pieces = (code[at : at + _PIECE_CHARACTERS] for at in range(0, len(code), _PIECE_CHARACTERS))
-    argv = ["python3", "-c", AS_SCRIPT, *pieces]
-    if sum(len(word.encode()) + _TERMINATOR_AND_POINTER_BYTES for word in argv) > _ARGV_MAX_BYTES:
-        rule = "is too long for the 1 MiB of argv; upload it as a file, and run that from `inputs`"
-        raise RequestRefused("invalid_request", f"code: {rule}", "code")
-    return argv
+    return ["python3", "-c", AS_SCRIPT, *pieces]
+
+
+def python_argv_for_input(name: str) -> list[str]:
+    """For code that is too long for argv, and comes as the input `name`."""
+    code = f"__import__('pathlib').Path('/workspace/input/{name}').read_bytes().decode()"
+    return ["python3", "-c", f"__import__('sys').argv.append({code})\n{AS_SCRIPT}"]

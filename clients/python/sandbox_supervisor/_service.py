@@ -1,18 +1,22 @@
 """One service, as all of a client's runs share it: connections, keys and the manifest."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
+from weakref import WeakValueDictionary
 
 from . import _keys
 from ._http import Body, Endpoint, Exchange, Pool
 from ._private import PrivateDaemon, nothing_listens
 from ._programs import refuse_unknown
+from ._spelling import respell
 from ._waiting import Waiter
 from ._wire import Json, parse
 from .errors import (
@@ -28,6 +32,7 @@ from .verify import Verifier
 
 _DEFAULT_SOCKET = "/run/sandbox-supervisor/supervisor.sock"
 _MANIFEST_LIFETIME_S = 30
+_REPEATS_ANSWERED_S = 600
 
 
 def parse_object(document: bytes, status: int) -> Json:
@@ -48,10 +53,10 @@ async def read_object(exchange: Exchange) -> Json:
 def refusal(answer: Json, status: int) -> SandboxError:
     match answer.get("error"):
         case {"code": "denied", "message": str(message)}:  # by a gateway, so without a result
-            return OperationDenied(message)
+            return OperationDenied(respell(message))
         case {"code": str(code), "message": str(message), **rest}:
             field = rest.get("field")
-            return RequestRefused(code, message, field if isinstance(field, str) else None)
+            return RequestRefused(code, respell(message), field if isinstance(field, str) else None)
     return ProtocolError(f"HTTP {status}, with neither a result nor an error")
 
 
@@ -70,6 +75,11 @@ class Service:
         self._starting = threading.Lock()
         self._private: PrivateDaemon | None = None
         self._manifest: tuple[float, Json] | None = None
+        max_wait = options.get("max_wait")
+        self.max_wait = math.inf if max_wait is None else max_wait
+        # By org, run and id: set to end a dispatch that waits here, where no service knows of it.
+        self.cancels = WeakValueDictionary[tuple[str, str, str], threading.Event]()
+        self._discarded: dict[str, float] = {}
         self._verifies = options.get("verify") is not False
         given = options.get("trusted_keys")
         self._verifier = None if given is None else self._verifier_for(given)
@@ -119,6 +129,22 @@ class Service:
             raise refusal(answer, exchange.status)
         return answer
 
+    async def runs(self, org: str | None) -> Json:
+        runs: list[Json] = []
+        unreachable: set[str] = set()
+        query = {} if org is None else {"org": org}
+        while True:
+            page = await self.call("GET", f"runs?{urlencode(query)}")
+            runs += page["runs"]
+            unreachable.update(page.get("unreachableHosts", ()))
+            if page["next"] is None:
+                return {"runs": runs, "unreachableHosts": sorted(unreachable)}
+            query["after"] = page["next"]
+
+    async def operations(self, org: str | None) -> Json:
+        query = {} if org is None else {"org": org}
+        return {"unreachableHosts": []} | await self.call("GET", f"ops?{urlencode(query)}")
+
     async def profiles(self) -> Json:
         if self._manifest is None or time.monotonic() - self._manifest[0] > _MANIFEST_LIFETIME_S:
             self._manifest = time.monotonic(), (await self.call("GET", "manifest"))["profiles"]
@@ -157,7 +183,20 @@ class Service:
             self._verifier = self._verifier_for(await self._listed_keys())
             self._verifier.verify(raw, sent, received)
 
-    def close(self) -> None:
+    async def discard(self, routes: list[str], after_repeats: bool) -> None:
+        """Deletes these files, now or once no repeat can need them, and any that have come due."""
+        due = time.monotonic() + _REPEATS_ANSWERED_S * after_repeats
+        self._discarded |= dict.fromkeys(routes, due)
+        await self._delete_due(time.monotonic())
+
+    async def _delete_due(self, now: float) -> None:
+        for route, due in self._discarded.copy().items():
+            if due <= now and self._discarded.pop(route, None) is not None:
+                with suppress(SandboxError):  # the caller has the content, so this costs only room
+                    await self.call("DELETE", route)
+
+    async def close(self) -> None:
+        await self._delete_due(math.inf)
         self._pool.close()
         if self._private:
-            self._private.stop()
+            await self.waiter.call(self._private.stop)

@@ -3,16 +3,26 @@
 import asyncio
 import select
 import socket
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+Job = Callable[[T], Coroutine[Any, Any, None]]
+
+_AT_A_TIME = 8
 
 
 class Waiter(Protocol):
     async def until_ready(self, sock: socket.socket, writing: bool) -> None: ...
 
     async def call(self, blocking: Callable[[], T]) -> T: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    async def each(self, job: Job[T], items: Sequence[T]) -> None:
+        """A few at a time. After a failure, none starts and none is left running."""
 
 
 def is_ready(sock: socket.socket, writing: bool, timeout_ms: int | None) -> bool:
@@ -28,6 +38,13 @@ class Blocking:
     async def call(self, blocking: Callable[[], T]) -> T:
         return blocking()
 
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def each(self, job: Job[T], items: Sequence[T]) -> None:
+        with ThreadPoolExecutor(_AT_A_TIME) as threads:
+            list(threads.map(lambda item: finish(job(item)), items))
+
 
 class OnEventLoop:
     async def until_ready(self, sock: socket.socket, writing: bool) -> None:
@@ -40,6 +57,23 @@ class OnEventLoop:
 
     async def call(self, blocking: Callable[[], T]) -> T:
         return await asyncio.to_thread(blocking)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def each(self, job: Job[T], items: Sequence[T]) -> None:
+        left = iter(items)
+
+        async def work() -> None:
+            for item in left:
+                await job(item)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(_AT_A_TIME):
+                    tasks.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
 
 def finish(job: Coroutine[Any, Any, T]) -> T:

@@ -5,15 +5,30 @@ import hashlib
 import json
 import math
 import re
+import secrets
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 Json = dict[str, Any]
+Stream = Literal["stdout", "stderr"]
 
+STREAMS: tuple[Stream, Stream] = "stdout", "stderr"
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _string = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def fresh_name(prefix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(12)}"
+
+
+def partial_folder(id: str) -> str:
+    return f".partial/{id}"
+
+
+def overflow_path(id: str, stream: Stream) -> str:
+    return f".overflow/{id}/{stream}"
 
 
 def is_artifact_path(path: str) -> bool:

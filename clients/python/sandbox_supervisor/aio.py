@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, BinaryIO, Self, Unpack
 
+from . import _transfers
 from ._files import Store
 from ._operation import Running
 from ._run import Run
-from ._script import python_argv
 from ._service import Service
 from ._waiting import OnEventLoop
 from ._wire import Json
 from .options import Argv, ClientOptions, ExecOptions, LocalPath
-from .result import Artifact, CancelState, Chunk, Progress, Result
+from .result import Artifact, CancelState, Chunk, Listing, Node, Progress, Result, Skipped
 
 
 class AsyncFiles:
@@ -23,26 +23,37 @@ class AsyncFiles:
         self._store = store
 
     async def write(self, path: str, content: str | bytes, *, executable: bool = False) -> Artifact:
-        return await self._store.write(path, content, executable)
+        return await self._store.write(path, content, {"executable": "true"} if executable else {})
 
     async def read(self, path: str | Artifact) -> bytes:
         return await self._store.read(path)
 
     async def upload(self, source: LocalPath | BinaryIO, path: str | None = None) -> Artifact:
-        """Stores a local file, by default under its own name."""
-        return await self._store.upload(source, path)
+        """Stores a local file or folder as it is, by default under its own name.
+
+        A folder's answer has the sum of its files' bytes, and one hash of their paths and hashes.
+        """
+        return await _transfers.upload(self._store, source, path)
 
     async def download(
-        self, path: str | Artifact, target: LocalPath | BinaryIO | None = None
-    ) -> None:
-        """Saves a file, by default here under its own name. A failure leaves `target` alone."""
-        await self._store.download(path, target)
+        self, path: str | Artifact | Node, target: LocalPath | BinaryIO | None = None
+    ) -> list[Skipped]:
+        """Saves a file or a folder, by default here under its own name. Returns what it left out.
 
-    async def delete(self, path: str | Artifact) -> None:
-        await self._store.delete(path)
+        A file is replaced only once all of it has arrived.
+        """
+        return await _transfers.download(self._store, path, target)
+
+    async def delete(self, path: str | Artifact | Node) -> None:
+        """Removes a file, a link, or a folder with all that is in it."""
+        await _transfers.delete(self._store, path)
+
+    async def listing(self) -> Listing:
+        """The files, and also the folders and symlinks."""
+        return await self._store.listing()
 
     async def list(self) -> list[Artifact]:
-        return await self._store.list()
+        return (await self._store.listing()).artifacts
 
 
 class AsyncOperation:
@@ -72,12 +83,12 @@ class AsyncClient:
     """
 
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
-        self._run = Run(Service(options, OnEventLoop()), options.get("org"), options.get("run"))
+        self._run = Run(Service(options, OnEventLoop()), options)
 
     def for_run(self, run: str | None = None) -> Self:
         """A client for another run of this org, by default a new one, on the same service."""
         other = copy.copy(self)
-        other._run = Run(self._run.service, self._run.org, run)
+        other._run = self._run.sibling(run)
         return other
 
     @property
@@ -97,21 +108,23 @@ class AsyncClient:
     async def run(
         self, argv: Argv, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> Result:
-        return await self.dispatch(await self.prepare(argv, **options), check=check)
+        return await self._run.dispatch(await self.prepare(argv, **options), check)
 
     async def python(
         self, code: str, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> Result:
         """Runs `code` as the script /tmp/main.py."""
-        return await self.run(python_argv(code), check=check, **options)
+        dispatch = await self._run.prepare_python(code, options)
+        return await self._run.dispatch(dispatch, check)
 
     @asynccontextmanager
     async def stream(
         self, argv: Argv | Json, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> AsyncIterator[AsyncOperation]:
         """Starts a program or a prepared dispatch. Leaving the block early cancels it."""
-        running = await self._run.start(argv, options, check)
+        running = await self._run.stream(argv, options, check)
         try:
+            await running.start()
             yield AsyncOperation(running)
         except BaseException as error:
             await running.close(error)
@@ -126,17 +139,23 @@ class AsyncClient:
         timeout: float | None = None,
         check: bool = True,
     ) -> Result:
-        return await self.dispatch(
-            await self._run.prepare_browser(steps, profile, timeout), check=check
-        )
+        dispatch = await self._run.prepare_browser(steps, profile, timeout)
+        return await self._run.dispatch(dispatch, check)
 
     async def prepare(self, argv: Argv, **options: Unpack[ExecOptions]) -> Json:
-        """The dispatch that `run` would send, with a fresh id and exact paths."""
+        """The dispatch that `run` would send, with a fresh id. It uploads a large `stdin`."""
         return await self._run.prepare(argv, options)
 
     async def dispatch(self, dispatch: Json, *, check: bool = True) -> Result:
-        """Sends any dispatch, once. After a `TransportError` the same one can be sent again."""
-        return await self._run.dispatch(dispatch, check)
+        """Sends any dispatch. After a `TransportError` the same one can be sent again."""
+        return await self._run.dispatch(dispatch, check, repeatable=True)
+
+    async def download_outputs(self, result: Result, target: LocalPath = ".") -> list[Skipped]:
+        """Saves all that an operation stored in the folder `target`. Returns what it left out.
+
+        A partial output gets its own name, unless something there has that name already.
+        """
+        return await self._run.download_outputs(result, target)
 
     async def cancel(self, id: str) -> CancelState:
         return await self._run.cancel(id)
@@ -144,9 +163,21 @@ class AsyncClient:
     async def progress(self, id: str) -> Progress:
         return await self._run.progress(id)
 
+    async def set_expiry(self, seconds: int | None) -> None:
+        """From now on the run goes this long after its last use, or with None it stays."""
+        await self._run.set_expiry(seconds)
+
     async def delete_run(self) -> None:
         """Removes all that the run holds."""
         await self._run.service.call("DELETE", self._run.route)
+
+    async def runs(self, org: str | None = None) -> Json:
+        """All stored `runs` that the caller may see, but for those on `unreachableHosts`."""
+        return await self._run.service.runs(org)
+
+    async def operations(self, org: str | None = None) -> Json:
+        """Queued and running `operations`, recent `failures`, and any `unreachableHosts`."""
+        return await self._run.service.operations(org)
 
     async def health(self) -> Json:
         """A NO_GO is an answer, not an error."""
@@ -160,7 +191,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Closes the connections and ends any private daemon, for all clients of `for_run` too."""
-        await self._run.service.waiter.call(self._run.service.close)
+        await self._run.service.close()
 
     async def __aenter__(self) -> Self:
         return self

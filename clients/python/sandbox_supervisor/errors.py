@@ -71,6 +71,10 @@ class SetupError(SandboxError):
     """An option, a key or a private daemon is unusable."""
 
 
+class SkippedWarning(UserWarning):
+    """An upload or a download left an entry out, or saved it under another name."""
+
+
 BY_STATUS: dict[str, type[OperationError]] = {
     "denied": OperationDenied,
     "timeout": OperationTimedOut,

@@ -17,6 +17,8 @@ class ClientOptions(TypedDict, total=False):
     url, token    a gateway or a worker, in place of the socket
     ca_file       certificate authorities for https, in place of the system's
     org, run      the org (`local`) and the run (a new one) that this client works in
+    expire        seconds after its last use that the run goes; a day for a new run, else never
+    max_wait      seconds that a dispatch waits for a busy service; else as long as it takes
     trusted_keys  PEM, or a Path to it; else the daemon's, or over TCP those pinned at first use
     pin_file      where keys are pinned; else under $XDG_STATE_HOME/sandbox-supervisor/keys
     manifest      the manifest, parsed, whose hash and limits results must have
@@ -32,6 +34,8 @@ class ClientOptions(TypedDict, total=False):
     ca_file: LocalPath
     org: str
     run: str
+    expire: int | None
+    max_wait: float | None
     trusted_keys: str | bytes | PathLike[str]
     pin_file: LocalPath
     manifest: Mapping[str, Any]
@@ -51,7 +55,7 @@ class Limits(TypedDict, total=False):
 
 
 class WireLimits(TypedDict, total=False):
-    """`Limits` as a result's message spells them."""
+    """`Limits` as the protocol spells them."""
 
     memoryMaxBytes: int
     pidsMax: int
@@ -79,7 +83,8 @@ class ExecOptions(TypedDict, total=False):
     stdin_from: Input
     stdout_to: str
     stderr_to: str
-    on_output_cap: Literal["kill", "truncate"]
+    on_output_cap: Literal["store", "kill", "truncate"]
+    merge_streams: bool
     stdio_max_bytes: int
     network: Literal["off", "proxy-only"]
     egress: Sequence[str]

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from ._wire import Json, decode
+from ._spelling import respell
+from ._wire import STREAMS, Json, decode, overflow_path, partial_folder
 
 Status = Literal["ok", "denied", "cancelled", "timeout", "error"]
 CancelState = Literal["cancelled", "finished", "unknown"]
@@ -18,27 +19,78 @@ def _harmless(text: str) -> str:
     return _STEERING.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def _shown(stream: str, text: str) -> list[str]:
+def _shown(stream: str, data: bytes) -> list[str]:
     """Indented, so that a program cannot pass its own line off as a hint."""
-    if not text:
+    if not data:
         return []
+    text = data[-4 * (_SHOWN_CHARACTERS + 1) :].decode(errors="replace")
     lines = re.split(r"\r?\n", text[-_SHOWN_CHARACTERS:])
     title = f"{stream} (its end):" if len(text) > _SHOWN_CHARACTERS else f"{stream}:"
     return [title, *(f"  {line}" for line in (lines if lines[-1] else lines[:-1]))]
 
 
+def _attributes(entry: Json) -> tuple[int | None, int | None]:
+    time = entry.get("modifiedNs")
+    return entry.get("mode"), None if time is None else int(time)
+
+
 @dataclass(frozen=True)
 class Artifact:
-    """A stored file."""
+    """A stored file. Two are equal by their path, content and executable bit."""
 
     path: str
     bytes: int
     hash: str
     executable: bool
+    mode: int | None = field(default=None, compare=False)
+    modified_ns: int | None = field(default=None, compare=False)
 
     @classmethod
     def from_json(cls, entry: Json) -> Self:
-        return cls(entry["path"], entry["bytes"], entry["hash"], entry["executable"])
+        content = entry["bytes"], entry["hash"]
+        return cls(entry["path"], *content, entry["executable"], *_attributes(entry))
+
+
+@dataclass(frozen=True)
+class Node:
+    """A stored folder or symlink."""
+
+    path: str
+    kind: Literal["folder", "symlink"]
+    target: str | None
+    mode: int | None
+    modified_ns: int | None
+
+    @classmethod
+    def from_json(cls, entry: Json) -> Self:
+        return cls(entry["path"], entry["kind"], entry.get("target"), *_attributes(entry))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """An entry that was left out, and why."""
+
+    path: str
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All that a store holds. Only a state has `skipped` entries, such as sockets."""
+
+    artifacts: list[Artifact]
+    nodes: list[Node]
+    skipped: list[Skipped]
+
+    @classmethod
+    def from_json(cls, listed: Json) -> Self:
+        skipped = listed.get("skipped", ())
+        return cls(
+            [Artifact.from_json(entry) for entry in listed["artifacts"]],
+            [Node.from_json(entry) for entry in listed.get("nodes", ())],
+            [Skipped(entry["path"], entry["reason"], entry["message"]) for entry in skipped],
+        )
 
 
 @dataclass(frozen=True)
@@ -58,10 +110,8 @@ class Chunk:
 
     stream: Literal["stdout", "stderr"]
     data: bytes
-
-    @property
-    def text(self) -> str:
-        return self.data.decode(errors="replace")
+    # A character that is split between two pieces is in the text of the second.
+    text: str
 
 
 @dataclass(frozen=True)
@@ -78,7 +128,7 @@ class Result:
     limits_hit: list[str]
     artifacts: list[Artifact]
     hints: list[Hint]
-    # Both are empty if the stream was delivered another way.
+    # Each is the whole stream, or empty if that was delivered another way.
     stdout_data: bytes
     stderr_data: bytes
     usage: dict[str, Any] = field(repr=False)
@@ -87,16 +137,18 @@ class Result:
 
     @classmethod
     def from_json(cls, raw: Json, hints: list[Hint]) -> Self:
+        overflows = [overflow_path(raw["id"], stream) for stream in STREAMS]
+        files = [entry for entry in raw["artifacts"] if entry["path"] not in overflows]
         return cls(
             id=raw["id"],
             status=raw["status"],
             reason=raw["reason"],
-            message=raw["message"],
+            message=raw["message"] and respell(raw["message"]),
             exit_code=raw["exitCode"],
             signal=raw["signal"],
             duration_ms=raw["durationMs"],
             limits_hit=raw["limitsHit"],
-            artifacts=[Artifact.from_json(entry) for entry in raw["artifacts"]],
+            artifacts=[Artifact.from_json(entry) for entry in files],
             hints=hints,
             stdout_data=decode(raw["stdout"] or "", raw["stdoutEncoding"]) or b"",
             stderr_data=decode(raw["stderr"] or "", raw["stderrEncoding"]) or b"",
@@ -104,6 +156,17 @@ class Result:
             payload=raw["payload"] or {},
             raw=raw,
         )
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The folders and symlinks among its outputs."""
+        return [Node.from_json(entry) for entry in self.payload.get("nodes", ())]
+
+    @property
+    def partial(self) -> list[Artifact]:
+        """The `artifacts` that are kept apart, as outputs are after any status but `ok`."""
+        prefix = f"{partial_folder(self.id)}/"
+        return [file for file in self.artifacts if file.path.startswith(prefix)]
 
     @property
     def stdout(self) -> str:
@@ -125,7 +188,7 @@ class Result:
         elif self.status == "ok" and self.signal is not None:
             ending = f"killed by signal {self.signal}"
         first = f"{ending}: {self.message}" if self.message else ending
-        output = _shown("stdout", self.stdout) + _shown("stderr", self.stderr)
+        output = _shown("stdout", self.stdout_data) + _shown("stderr", self.stderr_data)
         return _harmless("\n".join([first, *map(str, self.hints), *output]))
 
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Self, Unpack
 
+from . import _transfers
 from ._files import Store
 from ._operation import Running
 from ._run import Run
-from ._script import python_argv
 from ._service import Service
 from ._waiting import Blocking, finish
 from ._wire import Json
 from .options import Argv, ClientOptions, ExecOptions, LocalPath
-from .result import Artifact, CancelState, Chunk, Progress, Result
+from .result import Artifact, CancelState, Chunk, Listing, Node, Progress, Result, Skipped
 
 
 class Files:
@@ -23,24 +23,39 @@ class Files:
         self._store = store
 
     def write(self, path: str, content: str | bytes, *, executable: bool = False) -> Artifact:
-        return finish(self._store.write(path, content, executable))
+        return finish(
+            self._store.write(path, content, {"executable": "true"} if executable else {})
+        )
 
     def read(self, path: str | Artifact) -> bytes:
         return finish(self._store.read(path))
 
     def upload(self, source: LocalPath | BinaryIO, path: str | None = None) -> Artifact:
-        """Stores a local file, by default under its own name."""
-        return finish(self._store.upload(source, path))
+        """Stores a local file or folder as it is, by default under its own name.
 
-    def download(self, path: str | Artifact, target: LocalPath | BinaryIO | None = None) -> None:
-        """Saves a file, by default here under its own name. A failure leaves `target` alone."""
-        finish(self._store.download(path, target))
+        A folder's answer has the sum of its files' bytes, and one hash of their paths and hashes.
+        """
+        return finish(_transfers.upload(self._store, source, path))
 
-    def delete(self, path: str | Artifact) -> None:
-        finish(self._store.delete(path))
+    def download(
+        self, path: str | Artifact | Node, target: LocalPath | BinaryIO | None = None
+    ) -> list[Skipped]:
+        """Saves a file or a folder, by default here under its own name. Returns what it left out.
+
+        A file is replaced only once all of it has arrived.
+        """
+        return finish(_transfers.download(self._store, path, target))
+
+    def delete(self, path: str | Artifact | Node) -> None:
+        """Removes a file, a link, or a folder with all that is in it."""
+        finish(_transfers.delete(self._store, path))
+
+    def listing(self) -> Listing:
+        """The files, and also the folders and symlinks."""
+        return finish(self._store.listing())
 
     def list(self) -> list[Artifact]:
-        return finish(self._store.list())
+        return (finish(self._store.listing())).artifacts
 
 
 class Operation:
@@ -70,12 +85,12 @@ class Client:
     """
 
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
-        self._run = Run(Service(options, Blocking()), options.get("org"), options.get("run"))
+        self._run = Run(Service(options, Blocking()), options)
 
     def for_run(self, run: str | None = None) -> Self:
         """A client for another run of this org, by default a new one, on the same service."""
         other = copy.copy(self)
-        other._run = Run(self._run.service, self._run.org, run)
+        other._run = self._run.sibling(run)
         return other
 
     @property
@@ -93,19 +108,21 @@ class Client:
         return Files(self._run.state)
 
     def run(self, argv: Argv, *, check: bool = True, **options: Unpack[ExecOptions]) -> Result:
-        return self.dispatch(self.prepare(argv, **options), check=check)
+        return finish(self._run.dispatch(self.prepare(argv, **options), check))
 
     def python(self, code: str, *, check: bool = True, **options: Unpack[ExecOptions]) -> Result:
         """Runs `code` as the script /tmp/main.py."""
-        return self.run(python_argv(code), check=check, **options)
+        dispatch = finish(self._run.prepare_python(code, options))
+        return finish(self._run.dispatch(dispatch, check))
 
     @contextmanager
     def stream(
         self, argv: Argv | Json, *, check: bool = True, **options: Unpack[ExecOptions]
     ) -> Iterator[Operation]:
         """Starts a program or a prepared dispatch. Leaving the block early cancels it."""
-        running = finish(self._run.start(argv, options, check))
+        running = finish(self._run.stream(argv, options, check))
         try:
+            finish(running.start())
             yield Operation(running)
         except BaseException as error:
             finish(running.close(error))
@@ -120,17 +137,23 @@ class Client:
         timeout: float | None = None,
         check: bool = True,
     ) -> Result:
-        return self.dispatch(
-            finish(self._run.prepare_browser(steps, profile, timeout)), check=check
-        )
+        dispatch = finish(self._run.prepare_browser(steps, profile, timeout))
+        return finish(self._run.dispatch(dispatch, check))
 
     def prepare(self, argv: Argv, **options: Unpack[ExecOptions]) -> Json:
-        """The dispatch that `run` would send, with a fresh id and exact paths."""
+        """The dispatch that `run` would send, with a fresh id. It uploads a large `stdin`."""
         return finish(self._run.prepare(argv, options))
 
     def dispatch(self, dispatch: Json, *, check: bool = True) -> Result:
-        """Sends any dispatch, once. After a `TransportError` the same one can be sent again."""
-        return finish(self._run.dispatch(dispatch, check))
+        """Sends any dispatch. After a `TransportError` the same one can be sent again."""
+        return finish(self._run.dispatch(dispatch, check, repeatable=True))
+
+    def download_outputs(self, result: Result, target: LocalPath = ".") -> list[Skipped]:
+        """Saves all that an operation stored in the folder `target`. Returns what it left out.
+
+        A partial output gets its own name, unless something there has that name already.
+        """
+        return finish(self._run.download_outputs(result, target))
 
     def cancel(self, id: str) -> CancelState:
         return finish(self._run.cancel(id))
@@ -138,9 +161,21 @@ class Client:
     def progress(self, id: str) -> Progress:
         return finish(self._run.progress(id))
 
+    def set_expiry(self, seconds: int | None) -> None:
+        """From now on the run goes this long after its last use, or with None it stays."""
+        finish(self._run.set_expiry(seconds))
+
     def delete_run(self) -> None:
         """Removes all that the run holds."""
         finish(self._run.service.call("DELETE", self._run.route))
+
+    def runs(self, org: str | None = None) -> Json:
+        """All stored `runs` that the caller may see, but for those on `unreachableHosts`."""
+        return finish(self._run.service.runs(org))
+
+    def operations(self, org: str | None = None) -> Json:
+        """Queued and running `operations`, recent `failures`, and any `unreachableHosts`."""
+        return finish(self._run.service.operations(org))
 
     def health(self) -> Json:
         """A NO_GO is an answer, not an error."""
@@ -154,7 +189,7 @@ class Client:
 
     def close(self) -> None:
         """Closes the connections and ends any private daemon, for all clients of `for_run` too."""
-        self._run.service.close()
+        finish(self._run.service.close())
 
     def __enter__(self) -> Self:
         return self

@@ -198,7 +198,7 @@ def _check_output(result: Json, stream: str, sent: Json | None, received: str | 
     elif redirected_to is not None:
         require(stored.get(redirected_to, signed) == signed, "its artifact has another hash")
     elif result["extensions"].get("streamed") is True:
-        detail = "was streamed, but not in this answer; a repeat does not deliver it again"
+        detail = "was streamed, but not in this answer"
         require(received in (None, signed), detail)
     else:
         explained = signed == _NOTHING or (sent is None and signed in stored.values())

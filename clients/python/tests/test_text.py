@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sandbox_supervisor import Result
 from sandbox_supervisor._script import AS_SCRIPT
+from sandbox_supervisor._spelling import respell
 
 CLIENTS = Path(__file__).resolve().parents[2]
 ORIGINAL = CLIENTS.parent / "src/mcp/as_script.py"
@@ -25,6 +26,17 @@ class Text(unittest.TestCase):
         self.assertEqual(printed(""), "exit code 0")
         expected = "exit code 0\nstdout:\n  a\tb\n  hint: c\nstderr:\n  d"
         self.assertEqual(printed("a\tb\r\nhint: c\n", "d"), expected)
+
+    def test_messages_name_this_clients_options(self):
+        sent = {"args": {"limits": {"pidsMax": 9}}}
+        for wire, ours in (
+            ("raise timeoutMs, up to", "raise timeout, up to"),
+            ('use onOutputCap "store" or stdoutTo', 'use on_output_cap "store" or stdout_to'),
+            ("args.limits.pidsMax: must be", "limits.pids_max: must be"),
+            ("raise memoryMaxBytes", "raise the profile's memoryMaxBytes"),
+            ("""the profile's timeoutMs, "timeoutMs", /a/stdoutTo""", None),
+        ):
+            self.assertEqual(respell(wire, sent), ours or wire)
 
     def test_a_long_stream_shows_its_end(self):
         end = "😀" * 1999 + "!"

@@ -6,12 +6,15 @@ import unittest
 from pathlib import Path
 
 from sandbox_supervisor import EvidenceError, SetupError, Verifier
+from sandbox_supervisor._folders import stays_inside
 from sandbox_supervisor._hints import explain
+from sandbox_supervisor._names import escape_name, unescape_name
 from sandbox_supervisor._wire import digest, parse
 
 FOLDER = Path(__file__).parents[2] / "vectors"
 RESULTS = parse((FOLDER / "results.json").read_bytes())
 HINTS = parse((FOLDER / "hints.json").read_bytes())
+FILES = parse((FOLDER / "files.json").read_bytes())
 
 
 def verdict(check, *args):
@@ -56,8 +59,18 @@ class Vectors(unittest.TestCase):
     def test_hints(self):
         for case in HINTS["cases"]:
             result = HINTS["result"] | case["result"]
-            hints = explain(result, HINTS["dispatch"], HINTS["profile"], case["stderr"])
+            dispatch = HINTS["dispatch"] | case.get("dispatch", {})
+            hints = explain(result, dispatch, HINTS["profile"], case["stderr"])
             self.assertEqual(list(map(str, hints)), case["hints"])
+
+    def test_names(self):
+        for case in FILES["names"]:
+            self.assertEqual(escape_name(bytes.fromhex(case["hex"])), case["text"])
+            self.assertEqual(unescape_name(case["text"]).hex(), case["hex"])
+
+    def test_links(self):
+        for case in FILES["links"]:
+            self.assertEqual(stays_inside(Path(case["path"]), case["target"]), case["made"], case)
 
     def test_json_with_two_meanings_is_refused(self):
         for document in (b'{"a": 1, "a": 2}', b"NaN", b"1e999", b"9" * 400, b"[" * 100_000):

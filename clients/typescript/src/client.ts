@@ -2,15 +2,21 @@
 
 import { ProtocolError } from "./errors.js";
 import { Files } from "./files.js";
-import { explain } from "./hints.js";
 import { readObject } from "./http.js";
-import { cancel, Operation } from "./operation.js";
+import { escapeText } from "./names.js";
+import { cancel, Operation, SENDING_JSON, wholeResult } from "./operation.js";
 import { execDispatch, newDispatch, type Names } from "./programs.js";
-import { Result } from "./result.js";
-import { pythonArgv } from "./script.js";
+import type { Result } from "./result.js";
+import { pythonArgv, pythonArgvForInput } from "./script.js";
 import { refusal, Service } from "./service.js";
+import { Store } from "./store.js";
+import { downloadOutputs } from "./transfers.js";
 import type * as types from "./types.js";
-import { checkedId, freshName, own, refuseUnknown } from "./wire.js";
+import { checkedId, digest, freshName, own, query, refuseUnknown } from "./wire.js";
+
+const RANDOM_RUN_EXPIRES_SECONDS = 86_400;
+/** JSON may take six bytes for one, and both code and input must fit a dispatch's 8 MiB. */
+const INLINE_MAX_BYTES = 512 * 1024;
 
 /**
  * Works in one run, whose operations share `files` and `state`.
@@ -21,17 +27,23 @@ export class Client {
   #service: Service;
   readonly #names: Names;
   readonly #route: string;
+  readonly #chosenExpire: number | null | undefined;
+  #expire: number | undefined;
 
   constructor(options: types.ClientOptions = {}) {
     const { org = "local", run = freshName("run") } = options;
     this.#service = new Service(options);
     this.#names = { orgId: checkedId("org", org), runId: checkedId("run", run) };
     this.#route = `runs/${org}/${run}`;
+    this.#chosenExpire = options.expire;
+    const { expire = options.run === undefined ? RANDOM_RUN_EXPIRES_SECONDS : null } = options;
+    this.#expire = expire ?? undefined;
   }
 
   /** A client for another run of this org, by default a new one, on the same service. */
   forRun(run?: string): Client {
-    const other = new Client({ org: this.#names.orgId, run });
+    // A run that the caller names never takes over this one's expiry.
+    const other = new Client({ org: this.#names.orgId, run, expire: run === undefined ? this.#chosenExpire : null });
     other.#service = this.#service;
     return other;
   }
@@ -42,21 +54,28 @@ export class Client {
 
   /** The store that takes outputs and gives inputs. */
   get files(): Files {
-    return new Files(this.#service, `${this.#route}/artifacts`);
+    return new Files(this.#store("artifacts"));
   }
 
   /** The lasting folder that an operation with `state` sees at `/workspace/state`. */
   get state(): Files {
-    return new Files(this.#service, `${this.#route}/state`);
+    return new Files(this.#store("state"));
   }
 
   async run(argv: readonly string[], { check, signal, ...options }: types.ExecOptions = {}): Promise<Result> {
-    return this.dispatch(await this.prepare(argv, options), { check, signal });
+    return this.#run(await this.prepare(argv, options), { check, signal });
   }
 
   /** Runs `code` as the script `/tmp/main.py`. */
-  async python(code: string, options?: types.ExecOptions): Promise<Result> {
-    return this.run(pythonArgv(code), options);
+  async python(code: string, { check, signal, ...options }: types.ExecOptions = {}): Promise<Result> {
+    const data = Buffer.from(code);
+    const isLarge = data.length > INLINE_MAX_BYTES;
+    const dispatch = await this.prepare(isLarge ? pythonArgvForInput(".main.py") : pythonArgv(code), options);
+    if (isLarge) {
+      const script = { path: await this.#stage(dispatch.id, data), as: ".main.py" };
+      dispatch.args.inputs = [...(options.inputs ?? []), script];
+    }
+    return this.#run(dispatch, { check, signal });
   }
 
   /** Starts a program or a prepared dispatch, and yields its output as it is written. */
@@ -64,7 +83,8 @@ export class Client {
     const { check, signal, ...rest } = options;
     const prepared = typeof job === "object" && "op" in job;
     if (prepared) refuseUnknown(rest);
-    return Operation.start(this.#service, prepared ? job : await this.prepare(job, rest), true, { check, signal });
+    const dispatch = prepared ? job : await this.prepare(job, rest);
+    return Operation.start(this.#service, dispatch, { check, signal, streamed: true, repeatable: prepared });
   }
 
   async browse(steps: types.BrowserStep[], options: types.BrowserOptions = {}): Promise<Result> {
@@ -73,17 +93,36 @@ export class Client {
     const browser = own(await this.#service.profiles(), profile)?.browser;
     const allowedExecutables = browser ? [browser] : [];
     const dispatch = newDispatch(this.#names, "browser_action", { steps, profile });
-    return this.dispatch({ ...dispatch, timeoutMs, network: "proxy-only", allowedExecutables }, { check, signal });
+    const more = { timeoutMs, runExpireSeconds: this.#expire, network: "proxy-only", allowedExecutables } as const;
+    return this.#run({ ...dispatch, ...more }, { check, signal });
   }
 
-  /** The dispatch that `run` would send, with a fresh id and exact paths. */
-  async prepare(argv: readonly string[], options: Omit<types.ExecOptions, keyof types.SendOptions> = {}) {
-    return execDispatch(this.#names, argv, options, await this.#service.profiles());
+  /** The dispatch that `run` would send, with a fresh id. It uploads a large `stdin`. */
+  async prepare(
+    argv: readonly string[],
+    options: Omit<types.ExecOptions, keyof types.SendOptions> = {},
+  ): Promise<types.Dispatch> {
+    const data = typeof options.stdin === "string" ? Buffer.from(options.stdin) : options.stdin;
+    // With both, it stays in the dispatch, for the supervisor to refuse.
+    const isLarge = data && data.length > INLINE_MAX_BYTES && options.stdinFrom === undefined;
+    const inline = isLarge ? { ...options, stdin: undefined } : options;
+    const dispatch = execDispatch(this.#names, argv, inline, await this.#service.profiles());
+    if (isLarge) dispatch.args.stdinFrom = await this.#stage(dispatch.id, data);
+    return { ...dispatch, runExpireSeconds: this.#expire };
   }
 
-  /** Sends any dispatch, once. After a `TransportError` the same one can be sent again. */
-  async dispatch(dispatch: types.Dispatch, options: types.SendOptions = {}): Promise<Result> {
-    return (await Operation.start(this.#service, dispatch, false, options)).result();
+  /** Sends any dispatch. After a `TransportError` the same one can be sent again. */
+  dispatch(dispatch: types.Dispatch, options: types.SendOptions = {}): Promise<Result> {
+    return this.#run(dispatch, options, true);
+  }
+
+  /**
+   * Saves all that an operation stored in the folder `target`, and returns what it left out.
+   *
+   * A partial output gets its own name, unless something there has that name already.
+   */
+  async downloadOutputs(result: Result, target = "."): Promise<types.Skipped[]> {
+    return downloadOutputs(new Store(this.#service, result.raw), result, escapeText(target || "."));
   }
 
   cancel(id: string): Promise<types.CancelState> {
@@ -98,14 +137,38 @@ export class Client {
     if (raw.id !== id || raw.orgId !== this.#names.orgId || raw.runId !== this.runId) {
       throw new ProtocolError("the result is another operation's");
     }
-    const result = new Result(raw);
-    result.hints.push(...explain(raw));
-    return { state, result };
+    return { state, result: await wholeResult(this.#service, raw) };
+  }
+
+  /** From now on the run goes this long after its last use, or with `null` it stays. */
+  async setExpiry(seconds: number | null): Promise<void> {
+    await this.#service.call("PUT", `${this.#route}/expiry`, SENDING_JSON, JSON.stringify({ seconds }));
+    this.#expire = seconds ?? undefined;
   }
 
   /** Removes all that the run holds. */
   async deleteRun(): Promise<void> {
     await this.#service.call("DELETE", this.#route);
+  }
+
+  /** All stored runs that the caller may see. */
+  async runs(org?: string): Promise<types.Runs> {
+    const [runs, unreachable]: [types.Runs["runs"], Set<string>] = [[], new Set()];
+    let after: string | undefined;
+    do {
+      const route = `runs${query({ org, after })}`;
+      const page = await this.#service.call<types.Runs & { next: string | null }>("GET", route);
+      runs.push(...page.runs);
+      page.unreachableHosts?.forEach((host) => unreachable.add(host));
+      after = page.next ?? undefined;
+    } while (after !== undefined);
+    return { runs, unreachableHosts: [...unreachable].sort() };
+  }
+
+  /** What is queued or running, and what has failed lately. */
+  async operations(org?: string): Promise<types.Operations> {
+    const listed = await this.#service.call<types.Operations>("GET", `ops${query({ org })}`);
+    return { ...listed, unreachableHosts: listed.unreachableHosts ?? [] };
   }
 
   /** A NO_GO is an answer, not an error. */
@@ -127,5 +190,20 @@ export class Client {
   /** Closes the connections and ends any private daemon, for all clients of `forRun` too. */
   close(): Promise<void> {
     return this.#service.close();
+  }
+
+  #store(kind: Store["kind"]): Store {
+    return new Store(this.#service, this.#names, kind, () => this.#expire);
+  }
+
+  /** The path holds the hash, so that other content makes another dispatch. */
+  async #stage(id: string, data: Uint8Array): Promise<string> {
+    const path = `.staged/${checkedId("id", id)}/${digest(data).replace("sha256:", "")}`;
+    await this.#store("artifacts").putFile(path, () => [data], data.length, { stagedFor: id });
+    return path;
+  }
+
+  async #run(dispatch: types.Dispatch, options: types.SendOptions, repeatable = false): Promise<Result> {
+    return (await Operation.start(this.#service, dispatch, { ...options, streamed: false, repeatable })).result();
   }
 }

@@ -5,6 +5,6 @@ export * from "./errors.js";
 export type { Files } from "./files.js";
 export type { Operation } from "./operation.js";
 export type { Chunk, Hint, Result } from "./result.js";
-export type { Artifact, Envelope } from "./shape.js";
+export type { Envelope } from "./shape.js";
 export type * from "./types.js";
 export { Verifier, type Received, type VerifierOptions } from "./verify.js";

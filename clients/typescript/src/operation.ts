@@ -1,19 +1,24 @@
-/** One dispatch on its way: its output, then its verified result. */
+/** One dispatch on its way: its turn, its output, then its verified result. */
 
 import { createHash } from "node:crypto";
 import type { IncomingMessage } from "node:http";
+import { StringDecoder } from "node:string_decoder";
+import { setTimeout as sleep } from "node:timers/promises";
 
 import * as errors from "./errors.js";
 import { explain, REFUSED, STDERR_TAIL_BYTES } from "./hints.js";
-import { objects } from "./http.js";
+import { objects, readObject } from "./http.js";
 import type { Names } from "./programs.js";
-import { Result, type Chunk } from "./result.js";
+import { inlineOutput, Result, type Chunk, type Hint } from "./result.js";
 import { refusal, type Service } from "./service.js";
+import type { Envelope } from "./shape.js";
+import { Store } from "./store.js";
 import type { CancelState, Dispatch, SendOptions } from "./types.js";
-import { checkedId, decode, finished, own } from "./wire.js";
+import { checkedId, decode, finished, isObject, overflowPath, own, STREAMS, type Stream } from "./wire.js";
 
 const NDJSON = "application/x-ndjson";
-const SENDING_JSON = { "content-type": "application/json" };
+export const SENDING_JSON = { "content-type": "application/json" };
+const PAUSE_MAX_SECONDS = 30;
 const BY_STATUS = {
   denied: errors.OperationDenied,
   timeout: errors.OperationTimedOut,
@@ -21,9 +26,40 @@ const BY_STATUS = {
   error: errors.OperationFailed,
 };
 
+interface Sending extends SendOptions {
+  streamed: boolean;
+  /** The caller holds the dispatch, and so may send it again. */
+  repeatable: boolean;
+}
+
+const keyOf = ({ orgId, runId }: Names, id: string) => `${orgId}/${runId}/${id}`;
+
 export async function cancel(service: Service, { orgId, runId }: Names, id: string): Promise<CancelState> {
   const [route, scope] = [`ops/${checkedId("id", id)}/cancel`, JSON.stringify({ orgId, runId })];
+  for (const [waiting, key] of service.waiting) if (key === keyOf({ orgId, runId }, id)) waiting.abort();
   return (await service.call<{ state: CancelState }>("POST", route, SENDING_JSON, scope)).state;
+}
+
+/** The rest of a stream, which is in the run. If it is no longer there, `hints` gets one that says so. */
+async function* overflow(service: Service, raw: Envelope, stream: Stream, hints: Hint[]): AsyncGenerator<Buffer> {
+  const rest = raw.artifacts.find(({ path }) => path === overflowPath(raw.id, stream));
+  try {
+    if (rest) yield* new Store(service, raw).stream(rest);
+  } catch (error) {
+    if (!(error instanceof errors.RequestRefused) || error.code !== "not_found") throw error;
+    const why = "an earlier answer took them from the run, or they were deleted";
+    hints.push({ text: `the last ${rest?.bytes} bytes of ${stream} are missing: ${why}`, guess: false });
+  }
+}
+
+/** A verified result that somebody else's dispatch asked for, so nothing is deleted. */
+export async function wholeResult(service: Service, raw: Envelope): Promise<Result> {
+  const hints: Hint[] = [];
+  const output = { stdout: [inlineOutput(raw, "stdout")], stderr: [inlineOutput(raw, "stderr")] };
+  for (const stream of STREAMS.filter((name) => raw[name] !== null)) {
+    for await (const piece of overflow(service, raw, stream, hints)) output[stream].push(piece);
+  }
+  return new Result(raw, { output, hints: [...hints, ...explain(raw)] });
 }
 
 /** A running program. Iterate for its output; the loop's end throws as `run` would, and leaving it early cancels. */
@@ -31,31 +67,35 @@ export class Operation implements AsyncIterable<Chunk> {
   readonly id: string;
   readonly #service: Service;
   readonly #sent: Dispatch;
+  readonly #sending: Sending;
   readonly #chunks: AsyncGenerator<Chunk>;
   readonly #hashes = { stdout: createHash("sha256"), stderr: createHash("sha256") };
+  readonly #decoders = { stdout: new StringDecoder(), stderr: new StringDecoder() };
+  readonly #kept: Record<Stream, Buffer[]> = { stdout: [], stderr: [] };
   #stderrTail = Buffer.alloc(0);
   #anyArrived = false;
   #answered = false;
   #result: Result | undefined;
   #failure: unknown;
 
-  private constructor(service: Service, body: string, streamed: boolean, { check = true, signal }: SendOptions) {
+  private constructor(service: Service, body: string, sending: Sending) {
     this.#service = service;
     this.#sent = JSON.parse(body);
+    this.#sending = sending;
     this.id = this.#sent.id;
-    const answer = service.send("POST", "ops", streamed ? { ...SENDING_JSON, accept: NDJSON } : SENDING_JSON, body);
+    const answer = this.#send(body);
     // The first read reports it.
     answer.catch(() => undefined);
     const onAbort = () => void this.cancel().catch(() => undefined);
-    signal?.addEventListener("abort", onAbort, { once: true });
-    this.#chunks = this.#follow(answer, check, () => signal?.removeEventListener("abort", onAbort));
+    sending.signal?.addEventListener("abort", onAbort, { once: true });
+    this.#chunks = this.#follow(answer, () => sending.signal?.removeEventListener("abort", onAbort));
   }
 
   /** @internal */
-  static async start(service: Service, dispatch: Dispatch, streamed: boolean, options: SendOptions) {
+  static async start(service: Service, dispatch: Dispatch, sending: Sending) {
     await service.verifier();
-    options.signal?.throwIfAborted();
-    return new Operation(service, JSON.stringify(dispatch), streamed, options);
+    sending.signal?.throwIfAborted();
+    return new Operation(service, JSON.stringify(dispatch), sending);
   }
 
   [Symbol.asyncIterator](): AsyncIterator<Chunk> {
@@ -74,14 +114,45 @@ export class Operation implements AsyncIterable<Chunk> {
     return cancel(this.#service, this.#sent, this.id);
   }
 
-  async *#follow(answer: Promise<IncomingMessage>, check: boolean, release: () => void): AsyncGenerator<Chunk> {
+  /** Sends it, and again for as long as the service says to come back later. */
+  async #send(body: string): Promise<IncomingMessage> {
+    const headers = this.#sending.streamed ? { ...SENDING_JSON, accept: NDJSON } : SENDING_JSON;
+    const [giveUp, waiting] = [performance.now() + this.#service.maxWaitMs, new AbortController()];
+    this.#service.waiting.set(waiting, keyOf(this.#sent, this.id));
     try {
-      const result = await this.#conclude(yield* this.#read(await answer));
-      this.#result = result;
-      // The repeat of a dispatch that was first answered inline has its output in the result.
-      for (const stream of this.#anyArrived ? [] : (["stdout", "stderr"] as const)) {
-        if (result[stream]) yield { stream, data: result[`${stream}Data`] };
+      for (let spread = 0.5; ; spread = Math.min(spread + 0.5, 3)) {
+        const answer = await this.#service.send("POST", "ops", headers, body);
+        const seconds = answer.headers["retry-after"] ?? "";
+        if (answer.statusCode === 200 || !/^\d+$/.test(seconds)) return answer;
+        const [refused, left] = [await readObject(answer), giveUp - performance.now()];
+        const isBusy = isObject(refused.error) && ["at_capacity", "org_limit"].includes(String(refused.error.code));
+        this.#answered = true;
+        if (!isBusy || left <= 0) throw refusal(refused, answer.statusCode);
+        const pause = Math.min(Math.max(Number(seconds), 1), PAUSE_MAX_SECONDS) * 1000 * (1 + spread * Math.random());
+        await sleep(Math.min(pause, left), undefined, waiting).catch(() => {
+          throw new errors.OperationCancelled("cancelled: it was still waiting for its turn");
+        });
+        this.#answered = false;
       }
+    } finally {
+      this.#service.waiting.delete(waiting);
+    }
+  }
+
+  async *#follow(answer: Promise<IncomingMessage>, release: () => void): AsyncGenerator<Chunk> {
+    try {
+      const unverified = yield* this.#read(await answer);
+      const received = { stdout: finished(this.#hashes.stdout), stderr: finished(this.#hashes.stderr) };
+      const raw = await this.#service.verify(unverified, this.#sent, received);
+      const missing: Hint[] = [];
+      for (const stream of STREAMS) {
+        if (!this.#anyArrived) yield* this.#deliver(stream, inlineOutput(raw, stream));
+        for await (const piece of overflow(this.#service, raw, stream, missing)) yield* this.#deliver(stream, piece);
+        const unfinished = this.#decoders[stream].end();
+        if (unfinished) yield { stream, data: Buffer.alloc(0), text: unfinished };
+      }
+      const result = (this.#result = await this.#conclude(raw, missing));
+      const { check = true } = this.#sending;
       if (check && result.status !== "ok") throw new BY_STATUS[result.status](String(result), result);
     } catch (error) {
       throw (this.#failure = error);
@@ -99,7 +170,7 @@ export class Operation implements AsyncIterable<Chunk> {
     let last: Record<string, unknown> | undefined;
     for await (const message of objects(answer, streamed)) {
       if (last) throw new errors.ProtocolError("the stream goes on after its result");
-      if (streamed && "stream" in message) yield this.#takeChunk(message);
+      if (streamed && "stream" in message) yield* this.#takeLine(message);
       else last = message;
     }
     if (!last) throw new errors.TransportError(`HTTP ${answer.statusCode} ended without a result`);
@@ -109,24 +180,30 @@ export class Operation implements AsyncIterable<Chunk> {
     return raw;
   }
 
-  #takeChunk({ stream, data: text, encoding }: Record<string, unknown>): Chunk {
+  #takeLine({ stream, data: text, encoding }: Record<string, unknown>): Chunk[] {
     const data = typeof text === "string" && decode(text, encoding);
     if (!data || (stream !== "stdout" && stream !== "stderr")) {
       throw new errors.ProtocolError("a line of the stream is malformed");
     }
     this.#anyArrived = true;
     this.#hashes[stream].update(data);
-    if (stream === "stderr") this.#stderrTail = Buffer.concat([this.#stderrTail, data]).subarray(-STDERR_TAIL_BYTES);
-    return { stream, data };
+    return this.#deliver(stream, data);
   }
 
-  async #conclude(unverified: unknown): Promise<Result> {
-    const received = { stdout: finished(this.#hashes.stdout), stderr: finished(this.#hashes.stderr) };
-    const raw = await this.#service.verify(unverified, this.#sent, received);
-    const result = new Result(raw);
-    const tail = (result.stderr ? result.stderrData : this.#stderrTail).subarray(-STDERR_TAIL_BYTES).toString();
+  #deliver(stream: Stream, data: Buffer): Chunk[] {
+    if (stream === "stderr") this.#stderrTail = Buffer.concat([this.#stderrTail, data]).subarray(-STDERR_TAIL_BYTES);
+    if (this.#sending.streamed) return data.length ? [{ stream, data, text: this.#decoders[stream].write(data) }] : [];
+    this.#kept[stream].push(data);
+    return [];
+  }
+
+  async #conclude(raw: Envelope, missing: Hint[]): Promise<Result> {
+    const fetched = raw.artifacts.filter(({ path }) => STREAMS.some((name) => path === overflowPath(raw.id, name)));
+    const routes = fetched.map((rest) => new Store(this.#service, raw).routeOf(rest));
+    await this.#service.discard(routes, this.#sending.repeatable);
+    const tail = this.#stderrTail.toString();
     const profiles = REFUSED.test(tail) ? await this.#service.profiles().catch(() => undefined) : undefined;
-    result.hints.push(...explain(raw, this.#sent, profiles && own(profiles, raw.profile), tail));
-    return result;
+    const hints = [...missing, ...explain(raw, this.#sent, profiles && own(profiles, raw.profile), tail)];
+    return new Result(raw, { output: this.#kept, hints, sent: this.#sent });
   }
 }

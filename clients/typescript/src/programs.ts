@@ -28,7 +28,7 @@ export function execDispatch(
 ): Dispatch {
   const { allow = [], allowAll, stdin, timeoutMs, stdioMaxBytes, network = "off", id, correlationId, ...a } = options;
   const { inputs, outputs, cwd, profile: name, limits, stdinFrom, stdoutTo, stderrTo, onOutputCap, ...b } = a;
-  const { egress, state, ...unknown } = b;
+  const { egress, state, mergeStreams, ...unknown } = b;
   refuseUnknown(unknown);
   if (!Array.isArray(argv) || !Array.isArray(allow)) {
     throw new TypeError('argv and allow are lists, such as ["ls", "-l"]: no shell splits a string');
@@ -36,7 +36,9 @@ export function execDispatch(
   if (argv.length === 0) throw new TypeError("argv is empty: it must name a program");
   const folder = cwd === undefined ? undefined : posix.resolve("/workspace", cwd);
   const profileName = (name ?? "default").replace(/\+probe$/, "");
-  const profile = own(profiles, profileName);
+  const view = own(profiles, profileName);
+  const others = (allowAll && view?.otherPrograms) || [];
+  const profile = view && { ...view, executables: [...view.executables, ...others] };
   // An unapproved path is sent all the same: refusing is the supervisor's job.
   const resolve = (program: string) => {
     const [approved, bare] = [profile && findApproved(profile, program), !program.includes("/")];
@@ -52,13 +54,13 @@ export function execDispatch(
     ...(stdin instanceof Uint8Array
       ? { stdin: Buffer.from(stdin).toString("base64"), stdinEncoding: "base64" }
       : { stdin }),
-    ...{ inputs, outputs, cwd: folder, profile: name, limits, stdinFrom, stdoutTo, stderrTo, onOutputCap },
-    ...{ egress, state },
+    ...{ inputs, outputs, cwd: folder, profile: name, limits, stdinFrom, stdoutTo, stderrTo },
+    ...{ onOutputCap: onOutputCap ?? "store", egress, state, mergeStreams, allowAll },
   };
   const dispatch = newDispatch(names, "exec_argv", args, id);
   return {
     ...dispatch,
     ...{ correlationId: correlationId ?? dispatch.id, timeoutMs, stdioMaxBytes, network },
-    allowedExecutables: [...new Set([...allowed, ...(allowAll && profile ? profile.executables : [])])].sort(),
+    allowedExecutables: [...new Set(allowed)].sort(),
   };
 }

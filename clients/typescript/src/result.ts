@@ -1,7 +1,11 @@
 /** What an operation gives back. */
 
-import type { Artifact, Envelope } from "./shape.js";
-import { decode } from "./wire.js";
+import { constants } from "node:buffer";
+
+import type { Envelope } from "./shape.js";
+import { respell } from "./spelling.js";
+import type { Artifact, Dispatch, Node } from "./types.js";
+import { decode, overflowPath, partialFolder, STREAMS, type Stream } from "./wire.js";
 
 const SHOWN_CHARACTERS = 2000;
 // Controls but tab and newline, and the marks that break or reorder a line.
@@ -14,9 +18,10 @@ function escaped(character: string): string {
 }
 
 /** Indented, so that a program cannot pass its own line off as a hint. */
-function shown(stream: string, text: string): string[] {
-  if (!text) return [];
-  const end = [...text.slice(-2 * SHOWN_CHARACTERS)].slice(-SHOWN_CHARACTERS).join("");
+function shown(stream: string, data: Buffer): string[] {
+  if (!data.length) return [];
+  const text = data.subarray(-4 * (SHOWN_CHARACTERS + 1)).toString();
+  const end = [...text].slice(-SHOWN_CHARACTERS).join("");
   const lines = end.replace(/\r?\n$/, "").split(/\r?\n/);
   return [end.length < text.length ? `${stream} (its end):` : `${stream}:`, ...lines.map((line) => `  ${line}`)];
 }
@@ -32,6 +37,19 @@ export interface Hint {
 export interface Chunk {
   stream: "stdout" | "stderr";
   data: Buffer;
+  /** A character that is split between two pieces is in the text of the second. */
+  text: string;
+}
+
+export function inlineOutput(raw: Envelope, stream: Stream): Buffer {
+  return decode(raw[stream] ?? "", raw[`${stream}Encoding`]) ?? Buffer.alloc(0);
+}
+
+/** What the client knows beside the envelope. It takes the pieces out of `output`. */
+interface Known {
+  output?: Record<Stream, Buffer[]>;
+  hints?: Hint[];
+  sent?: Dispatch;
 }
 
 export class Result {
@@ -41,19 +59,38 @@ export class Result {
   readonly message: string | null;
   readonly exitCode: number | null;
   readonly signal: number | null;
-  /** As text, with U+FFFD for what is not UTF-8. Empty if the stream was delivered another way. */
-  readonly stdout: string;
-  readonly stderr: string;
+  /** The whole stream as text, with U+FFFD for what is not UTF-8. Empty if it was delivered another way. */
+  declare readonly stdout: string;
+  declare readonly stderr: string;
   readonly artifacts: Artifact[];
-  readonly hints: Hint[] = [];
+  readonly hints: Hint[];
   readonly #raw: Envelope;
+  readonly #data: Record<Stream, Buffer>;
 
-  constructor(raw: Envelope) {
+  constructor(raw: Envelope, { output, hints = [], sent }: Known = {}) {
     this.#raw = raw;
-    ({ id: this.id, status: this.status, reason: this.reason, message: this.message } = raw);
-    ({ exitCode: this.exitCode, signal: this.signal, artifacts: this.artifacts } = raw);
-    this.stdout = this.stdoutData.toString();
-    this.stderr = this.stderrData.toString();
+    ({ id: this.id, status: this.status, reason: this.reason, exitCode: this.exitCode, signal: this.signal } = raw);
+    this.message = raw.message && respell(raw.message, sent);
+    this.artifacts = raw.artifacts.filter(({ path }) => STREAMS.every((name) => path !== overflowPath(raw.id, name)));
+    this.hints = hints.map(({ text, guess }) => ({ text: respell(text, sent), guess }));
+    const whole = (stream: Stream) => (output ? Buffer.concat(output[stream].splice(0)) : inlineOutput(raw, stream));
+    this.#data = { stdout: whole("stdout"), stderr: whole("stderr") };
+    for (const stream of STREAMS) {
+      // Output that is too long for a string must fail only whoever asks for it as one.
+      const get = () => this.#data[stream].toString();
+      const fits = this.#data[stream].length <= constants.MAX_STRING_LENGTH;
+      Object.defineProperty(this, stream, fits ? { value: get(), enumerable: true } : { get });
+    }
+  }
+
+  /** The folders and symlinks among its outputs. */
+  get nodes(): Node[] {
+    return (this.#raw.payload?.nodes ?? []) as Node[];
+  }
+
+  /** The `artifacts` that are kept apart, as outputs are after any status but `ok`. */
+  get partial(): Artifact[] {
+    return this.artifacts.filter(({ path }) => path.startsWith(`${partialFolder(this.id)}/`));
   }
 
   /** The whole envelope, with limits and usage. Keep this as evidence. */
@@ -62,11 +99,11 @@ export class Result {
   }
 
   get stdoutData(): Buffer {
-    return decode(this.#raw.stdout ?? "", this.#raw.stdoutEncoding) ?? Buffer.alloc(0);
+    return this.#data.stdout;
   }
 
   get stderrData(): Buffer {
-    return decode(this.#raw.stderr ?? "", this.#raw.stderrEncoding) ?? Buffer.alloc(0);
+    return this.#data.stderr;
   }
 
   /** How it ended, a line for each hint, and the end of each stream. Safe for a terminal. */
@@ -77,7 +114,7 @@ export class Result {
     else if (this.status === "ok" && this.signal !== null) ending = `killed by signal ${this.signal}`;
     const hints = this.hints.map(({ text, guess }) => `${guess ? "guess" : "hint"}: ${text}`);
     const first = this.message ? `${ending}: ${this.message}` : ending;
-    const output = [...shown("stdout", this.stdout), ...shown("stderr", this.stderr)];
+    const output = STREAMS.flatMap((stream) => shown(stream, this.#data[stream]));
     return [first, ...hints, ...output].join("\n").replace(STEERING, escaped);
   }
 }

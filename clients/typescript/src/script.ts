@@ -1,7 +1,5 @@
 /** Runs Python code as a script, the way the MCP server does. */
 
-import { RequestRefused } from "./errors.js";
-
 /** A copy of src/mcp/as_script.py. */
 export const AS_SCRIPT = `\
 # Runs its arguments, joined, as the script /tmp/main.py. \`python3 -c\` alone would leave it without
@@ -27,15 +25,13 @@ _run()
 `;
 // Whole code points. At four bytes each, a piece stays under the 128 KiB of one argument.
 const PIECE = /.{1,30000}/gsu;
-// Leaves room for the path that `python3` resolves to.
-const ARGV_MAX_BYTES = 2 ** 20 - 4096;
-const TERMINATOR_AND_POINTER_BYTES = 9;
 
 export function pythonArgv(code: string): string[] {
-  const argv = ["python3", "-c", AS_SCRIPT, ...(code.match(PIECE) ?? [])];
-  if (argv.reduce((sum, word) => sum + Buffer.byteLength(word) + TERMINATOR_AND_POINTER_BYTES, 0) > ARGV_MAX_BYTES) {
-    const rule = "is too long for the 1 MiB of argv; upload it as a file, and run that from `inputs`";
-    throw new RequestRefused("invalid_request", `code: ${rule}`, "code");
-  }
-  return argv;
+  return ["python3", "-c", AS_SCRIPT, ...(code.match(PIECE) ?? [])];
+}
+
+/** For code that is too long for argv, and comes as the input `name`. */
+export function pythonArgvForInput(name: string): string[] {
+  const code = `__import__('pathlib').Path('/workspace/input/${name}').read_bytes().decode()`;
+  return ["python3", "-c", `__import__('sys').argv.append(${code})\n${AS_SCRIPT}`];
 }

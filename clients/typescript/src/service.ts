@@ -7,24 +7,32 @@ import { readObject, Transport, type Body } from "./http.js";
 import { defaultPinFile, pin, readKeys, readPinned } from "./keys.js";
 import { nothingListens, PrivateDaemon } from "./private.js";
 import type { Envelope } from "./shape.js";
+import { respell } from "./spelling.js";
 import type { ClientOptions, Dispatch, Keys, ManifestView, Profile } from "./types.js";
 import { Verifier, type Received } from "./verify.js";
 import { isObject, refuseUnknown } from "./wire.js";
 
 const DEFAULT_SOCKET = "/run/sandbox-supervisor/supervisor.sock";
 const MANIFEST_LIFETIME_MS = 30_000;
-const OPTIONS = "socket url token ca org run trustedKeys pinFile manifest pins development binary verify".split(" ");
+const REPEATS_ANSWERED_MS = 600_000;
+const OPTIONS =
+  "socket url token ca org run expire maxWaitMs trustedKeys pinFile manifest pins development binary verify".split(" ");
 
 export function refusal({ error }: Record<string, unknown>, status?: number): Error {
   if (!isObject(error) || typeof error.code !== "string" || typeof error.message !== "string") {
     return new ProtocolError(`HTTP ${status}, with neither a result nor an error`);
   }
+  const message = respell(error.message);
   // A gateway's own denial has no result.
-  if (error.code === "denied") return new OperationDenied(error.message);
-  return new RequestRefused(error.code, error.message, typeof error.field === "string" ? error.field : null);
+  if (error.code === "denied") return new OperationDenied(message);
+  return new RequestRefused(error.code, message, typeof error.field === "string" ? error.field : null);
 }
 
 export class Service {
+  /** Dispatches that no service has accepted yet, each with its org, run and id. A cancel aborts them. */
+  readonly waiting = new Map<AbortController, string>();
+  readonly maxWaitMs: number;
+  readonly #discarded = new Map<string, number>();
   readonly #options: ClientOptions;
   readonly #pinFile: string | undefined;
   #transport: Transport;
@@ -38,6 +46,7 @@ export class Service {
     const { url, socket, trustedKeys, pinFile } = options;
     if (url !== undefined && socket !== undefined) throw new SetupError("give `socket` or `url`, not both");
     this.#options = options;
+    this.maxWaitMs = options.maxWaitMs ?? Infinity;
     this.#transport = new Transport(socket || process.env.HUMANWORK_SANDBOX_SUPERVISOR_SOCK || DEFAULT_SOCKET, options);
     if (trustedKeys !== undefined) this.#verifier = new Verifier(trustedKeys, options);
     else if (url !== undefined) this.#pinFile = pinFile ?? defaultPinFile(this.#transport.name);
@@ -109,7 +118,23 @@ export class Service {
     }
   }
 
+  /** Deletes these files, now or once no repeat can need them, and any that have come due. */
+  async discard(routes: string[], afterRepeats: boolean): Promise<void> {
+    const due = performance.now() + (afterRepeats ? REPEATS_ANSWERED_MS : 0);
+    for (const route of routes) this.#discarded.set(route, due);
+    await this.#deleteDue(performance.now());
+  }
+
+  async #deleteDue(now: number): Promise<void> {
+    for (const [route, due] of this.#discarded) {
+      // The caller has the content, so a failure costs only room.
+      if (due <= now && this.#discarded.delete(route)) await this.call("DELETE", route).catch(() => undefined);
+    }
+  }
+
   async close(): Promise<void> {
+    for (const waiting of this.waiting.keys()) waiting.abort();
+    await this.#deleteDue(Infinity);
     const daemon = await this.#private?.catch(() => undefined);
     this.#transport.close();
     await daemon?.stop();

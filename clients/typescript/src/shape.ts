@@ -3,11 +3,11 @@
 import type { ErrorObject } from "ajv";
 
 import { EvidenceError } from "./errors.js";
-import type { Artifact, Envelope } from "./generated/envelope.js";
+import type { Envelope } from "./generated/envelope.js";
 import { validate } from "./generated/validate.js";
 import { isArtifactPath, isObject } from "./wire.js";
 
-export type { Artifact, Envelope };
+export type { Envelope };
 
 /** An unknown field comes first, because it says most about one that was renamed. */
 function explained(errors: [ErrorObject]): EvidenceError {

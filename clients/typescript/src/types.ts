@@ -15,6 +15,10 @@ export interface ClientOptions extends VerifierOptions {
   org?: string;
   /** The default is a new one. */
   run?: string;
+  /** Seconds after its last use that the run goes. The default is a day for a new run, and else `null`: never. */
+  expire?: number | null;
+  /** How long a dispatch waits for a busy service. The default is as long as it takes. */
+  maxWaitMs?: number;
   /** PEM; else the daemon's keys over the socket, or those pinned at first use over TCP. */
   trustedKeys?: string | Buffer;
   /** Where keys are pinned; else under `$XDG_STATE_HOME/sandbox-supervisor/keys`. */
@@ -43,7 +47,10 @@ export interface ExecArgs {
   stdinFrom?: Input;
   stdoutTo?: string;
   stderrTo?: string;
-  onOutputCap?: "kill" | "truncate";
+  onOutputCap?: "store" | "kill" | "truncate";
+  mergeStreams?: boolean;
+  /** Lets it start all that the profile approves. */
+  allowAll?: boolean;
   egress?: string[];
   state?: boolean;
 }
@@ -58,8 +65,6 @@ export interface SendOptions {
 export interface ExecOptions extends ExecArgs, SendOptions {
   /** Other programs that it may start, by path or bare name. */
   allow?: string[];
-  /** Lets it start all that the profile approves. */
-  allowAll?: boolean;
   stdin?: string | Uint8Array;
   timeoutMs?: number;
   stdioMaxBytes?: number;
@@ -89,14 +94,78 @@ export interface Dispatch {
   args: ExecArgs & Record<string, unknown>;
   timeoutMs?: number;
   stdioMaxBytes?: number;
+  runExpireSeconds?: number;
   network: Network;
   allowedExecutables: string[];
+}
+
+interface Stored {
+  path: string;
+  /** The permission bits. */
+  mode?: number | null;
+  /** Digits, because a number would be rounded. */
+  modifiedNs?: string | null;
+}
+
+/** A stored file. */
+export interface Artifact extends Stored {
+  bytes: number;
+  hash: string;
+  executable: boolean;
+}
+
+/** A stored folder or symlink. */
+export interface Node extends Stored {
+  kind: "folder" | "symlink";
+  target?: string;
+}
+
+export type Entry = Artifact | Node;
+
+/** An entry that was left out, and why. */
+export interface Skipped {
+  path: string;
+  reason: string;
+  message: string;
+}
+
+/** All that a store holds. Only a state has `skipped` entries, such as sockets. */
+export interface Listing {
+  artifacts: Artifact[];
+  nodes: Node[];
+  skipped: Skipped[];
 }
 
 export interface Progress {
   state: "queued" | "running" | "finished";
   /** Of any status, once it has finished. */
   result: Result | null;
+}
+
+interface Listed {
+  orgId: string;
+  runId: string;
+  /** Only a gateway says. */
+  host?: string;
+}
+
+export interface Runs {
+  runs: (Listed & { bytes: number; files: number; stateBytes: number; lastUsedAt: string; expiresAt: string | null })[];
+  /** What these hold is missing from the list. */
+  unreachableHosts: string[];
+}
+
+export interface Operations {
+  operations: (Listed & {
+    id: string;
+    state: "queued" | "running";
+    ageMs: number;
+    cpuTimeMs: number | null;
+    memoryBytes: number | null;
+  })[];
+  /** The newest first. */
+  failures: (Listed & { id: string; op: string; status: string; reason: string | null; ageMs: number })[];
+  unreachableHosts: string[];
 }
 
 export interface Health {
@@ -114,6 +183,8 @@ export interface Manifest {
 export interface Profile {
   description: string;
   executables: string[];
+  /** The programs on `path` that only `allowAll` starts. */
+  otherPrograms?: string[];
   executableRoots: string[];
   path: string[];
   browser: string | null;

@@ -186,7 +186,7 @@ function checkOutput(result: Envelope, stream: "stdout" | "stderr", sent?: Dispa
     const stored = result.artifacts.find(({ path }) => path === redirectedTo);
     check(!stored || stored.hash === signed, "its artifact has another hash");
   } else if (result.extensions.streamed === true) {
-    check((received ?? signed) === signed, "was streamed, but not in this answer; a repeat does not deliver it again");
+    check((received ?? signed) === signed, "was streamed, but not in this answer");
   } else {
     const explained = signed === NOTHING || (!sent && result.artifacts.some(({ hash }) => hash === signed));
     check(explained, "is null, although it was neither streamed nor sent to an artifact");

@@ -6,6 +6,12 @@ import { EvidenceError, RequestRefused } from "./errors.js";
 
 export const ID = /^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$/;
 
+export const STREAMS = ["stdout", "stderr"] as const;
+export type Stream = (typeof STREAMS)[number];
+
+export const partialFolder = (id: string) => `.partial/${id}`;
+export const overflowPath = (id: string, stream: Stream) => `.overflow/${id}/${stream}`;
+
 export function checkedId(field: string, name: string): string {
   if (!ID.test(name)) throw new RequestRefused("invalid_request", `${field}: must match ${ID.source}`, field);
   return name;
@@ -17,6 +23,13 @@ export function freshName(prefix: string): string {
 
 export function isArtifactPath(path: string): boolean {
   return !/\p{Cc}/u.test(path) && !path.split("/").some((name) => ["", ".", ".."].includes(name));
+}
+
+export type Query = Record<string, string | number | bigint | undefined>;
+
+export function query(values: Query): string {
+  const given = Object.entries(values).filter(([, value]) => value !== undefined);
+  return given.map(([key, value], index) => `${index ? "&" : "?"}${key}=${encodeURIComponent(String(value))}`).join("");
 }
 
 export function isObject(value: unknown): value is Record<string, unknown> {

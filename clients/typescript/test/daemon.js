@@ -33,7 +33,7 @@ test("each status has its own error", async () => {
   await assert.rejects(client.run(["no-such-program"]), /`sandbox-supervisor profiles default` lists/);
   await assert.rejects(client.run([]), /argv is empty/);
   await assert.rejects(client.run(["sleep", "600"], { timeoutMs: 50 }), sdk.OperationTimedOut);
-  await assert.rejects(client.run(["yes"], { stdioMaxBytes: 100 }), sdk.OperationFailed);
+  await assert.rejects(client.run(["yes"], { stdioMaxBytes: 100, onOutputCap: "kill" }), sdk.OperationFailed);
   assert.equal(await client.cancel("early"), "unknown");
   await assert.rejects(client.run(["true"], { id: "early" }), sdk.OperationCancelled);
   assert.equal((await client.run(["true"], { profile: "nope", check: false })).reason, "unknown_profile");
@@ -52,7 +52,6 @@ test("Python code runs as a script", async () => {
   assert.equal(String(await client.python("\ufeffprint(__file__)")), "exit code 0\nstdout:\n  /tmp/main.py");
   assert.match(String(await client.python("import nomod")), /import nomod\n.*No module named 'nomod'$/s);
   assert.equal((await client.python(`print(len('${"😀".repeat(260_000)}'))`)).stdout, "260000\n");
-  await assert.rejects(client.python("#".repeat(1 << 20)), { field: "code", message: /too long.*upload/ });
 });
 
 test("leaving a stream cancels, and so does a signal", async () => {
@@ -77,11 +76,12 @@ test("a repeat runs nothing again", async () => {
   assert.equal(String(await collect(await client.stream(dispatch))), stdout);
 });
 
-test("a repeat cannot deliver streamed output again", async () => {
-  const dispatch = await client.prepare(["echo", "once"]);
-  assert.equal(String(await collect(await client.stream(dispatch))), "once\n");
-  await assert.rejects(collect(await client.stream(dispatch)), { name: "EvidenceError", rule: "content" });
-  assert.equal(String((await client.progress(dispatch.id)).result), "exit code 0");
+test("a repeat delivers streamed output again", async () => {
+  const dispatch = await client.prepare(["date", "+%N"]);
+  const first = String(await collect(await client.stream(dispatch)));
+  assert.match(first, /^\d{9}\n$/);
+  assert.equal(String(await collect(await client.stream(dispatch))), first);
+  assert.equal((await client.dispatch(dispatch)).stdout, first);
 });
 
 test("files", async () => {

@@ -5,6 +5,7 @@ import { test } from "node:test";
 
 import { Result } from "../dist/result.js";
 import { AS_SCRIPT, pythonArgv } from "../dist/script.js";
+import { respell } from "../dist/spelling.js";
 
 const original = new URL("../../../src/mcp/as_script.py", import.meta.url);
 const raw = JSON.parse(readFileSync(new URL("../../vectors/results.json", import.meta.url), "utf8")).result;
@@ -21,6 +22,13 @@ test("code is never cut inside a surrogate pair", () => {
 test("a result shows each stream that has output", () => {
   assert.equal(printed(""), "exit code 0");
   assert.equal(printed("a\tb\r\nhint: c\n", "d"), "exit code 0\nstdout:\n  a\tb\n  hint: c\nstderr:\n  d");
+});
+
+test("messages name this client's options", () => {
+  const said = respell('raise pidsMax or cpuTimeMs; add "allowedExecutables" to allowedExecutables', {
+    args: { limits: { pidsMax: 9 } },
+  });
+  assert.equal(said, 'raise pidsMax or the profile\'s cpuTimeMs; add "allowedExecutables" to `allow`');
 });
 
 test("a long stream shows its end", () => {

@@ -3,8 +3,10 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
 
+import { staysInside } from "../dist/folders.js";
 import { explain } from "../dist/hints.js";
 import { EvidenceError, Verifier } from "../dist/index.js";
+import { escapeName, unescapeName } from "../dist/names.js";
 import { digest } from "../dist/wire.js";
 
 const load = (name) => JSON.parse(readFileSync(new URL(`../../vectors/${name}`, import.meta.url), "utf8"));
@@ -52,9 +54,17 @@ test("every field must be there with its type", () => {
 test("hints", () => {
   const { result, dispatch, profile, cases } = load("hints.json");
   for (const given of cases) {
-    const hints = explain({ ...result, ...given.result }, dispatch, profile, given.stderr);
+    const hints = explain({ ...result, ...given.result }, { ...dispatch, ...given.dispatch }, profile, given.stderr);
     assert.deepEqual(hints.map(({ text, guess }) => `${guess ? "guess" : "hint"}: ${text}`), given.hints);
   }
+});
+
+test("names and links", () => {
+  const { names, links } = load("files.json");
+  for (const { hex, text } of names) {
+    assert.deepEqual([escapeName(Buffer.from(hex, "hex")), unescapeName(text).toString("hex")], [text, hex]);
+  }
+  assert.deepEqual(links.map(({ path, target }) => ({ path, target, made: staysInside(path, target) })), links);
 });
 
 test("keys read as people save them", () => {
