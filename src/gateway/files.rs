@@ -12,6 +12,7 @@ use futures_util::StreamExt;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
+use super::settler::settle_run;
 use super::tenant::{Org, Tenant};
 use super::{Gateway, Shared};
 use crate::client::transport::{BoxError, run_route, streamed, whole};
@@ -182,8 +183,11 @@ pub async fn serve(
     let prepared = async {
         let file = file?;
         tenant.must_be(&file.run.org)?;
-        gateway.authority.clearance()?;
+        let clearance = gateway.authority.clearance()?;
         let lane = tenant.org.requests.enter().await?;
+        if file.method == Method::DELETE && file.route == run_route(&file.run) {
+            settle_run(&gateway, file.run.clone(), &clearance).await?;
+        }
         if !file.has_body() {
             return Ok::<_, ApiError>(Transfer { host: gateway.host_of(&file.run).await?, file, claim: None, lane });
         }

@@ -14,7 +14,7 @@ use super::tracking::{age_of, is_in_transit};
 use super::upstream::Refusal;
 use super::{Gateway, files};
 use crate::ledger::{Event, Outcome, events, open};
-use crate::wire::{ApiError, ErrorCode, OpState, OrgId};
+use crate::wire::{ApiError, ErrorCode, OpState, OrgId, RunKey};
 
 const PAUSE: Duration = Duration::from_secs(3);
 const HOST_PATIENCE: Duration = Duration::from_secs(10);
@@ -22,6 +22,13 @@ const HOST_PATIENCE: Duration = Duration::from_secs(10);
 const NEVER_ARRIVES: Duration = Duration::from_secs(300);
 /// How long past the latest possible end an operation is still asked for, since its host may be restarting.
 const AFTERMATH: Duration = Duration::from_secs(3600);
+
+enum Standing {
+    Settled,
+    Unfinished,
+    /// Its host does not know it, and it may still be on its way.
+    Unheard,
+}
 
 struct Settler<'a> {
     gateway: &'a Gateway,
@@ -65,9 +72,7 @@ impl Settler<'_> {
                 });
                 let page = page.await?;
                 self.read_to.insert(org.clone(), page.read_to);
-                // Of such an operation, its host has already said that it has nothing.
-                for event in page.events.into_iter().filter(|open| open.outcome.code != Some(ErrorCode::ResultExpired))
-                {
+                for event in page.events {
                     self.by_host.entry(event.host.clone()).or_default().push(event);
                 }
                 if page.is_last {
@@ -84,39 +89,52 @@ impl Settler<'_> {
         for event in std::mem::take(events) {
             // One that began a moment ago, and since this gateway did, is almost surely in good hands.
             let is_due = !is_in_transit(&event) || age_of(&event) > self.started.elapsed();
-            let settled = if is_due && is_answering { self.settle(&event, clearance).await } else { Ok(false) };
-            is_answering &= settled.is_ok();
-            if !settled.unwrap_or(false) && age_of(&event) < self.horizon {
+            let mut is_settled = false;
+            if is_due && is_answering {
+                let standing = settle(self.gateway, &event, clearance).await;
+                (is_answering, is_settled) = (standing.is_ok(), matches!(standing, Ok(Standing::Settled)));
+            }
+            if !is_settled && age_of(&event) < self.horizon {
                 events.push(event);
             }
         }
     }
+}
 
-    /// Whether nothing is left to do for it.
-    async fn settle(&self, event: &Event, clearance: &Clearance) -> Result<bool, ApiError> {
-        let key = event.subject.key();
-        if self.gateway.latest(&key).await?.is_none_or(|latest| latest.seq != event.seq) {
-            return Ok(true);
+/// Deleting a run erases its results on the host, so the ledger must have their ends first.
+pub async fn settle_run(gateway: &Gateway, run: RunKey, clearance: &Clearance) -> Result<(), ApiError> {
+    for event in gateway.ledger.read(move |ledger| open::of_run(ledger, &run)).await? {
+        if let Standing::Unfinished = settle(gateway, &event, clearance).await? {
+            let message = "an operation of this run is queued or running; wait for it, or cancel it";
+            return Err(ApiError::new(ErrorCode::RunBusy, message));
         }
-        let copy = timeout(HOST_PATIENCE, self.gateway.copy_of(event)).await.map_err(|_| Refusal::lost())??;
-        let outcome = match copy {
-            Some((_, Some(raw))) => match Conclusion::of_signed_part(&raw, &event.subject, clearance) {
-                Ok(outcome) => outcome,
-                Err(rejection) => {
-                    let (org, run, id, rule) = (&key.run.org, &key.run.run, &key.id, rejection.rule.as_str());
-                    tracing::error!(%org, %run, %id, rule, "an open operation's result does not verify");
-                    // Unlike `bad_evidence`, this lets a repeat collect it once the cause is mended.
-                    let expired = Conclusion::from(Refusal::expired()).outcome;
-                    Outcome { reason: Some(rule.to_owned()), ..expired }
-                }
-            },
-            Some((state, None)) if state != OpState::Finished => return Ok(false),
-            None if age_of(event) < NEVER_ARRIVES => return Ok(false),
-            _ => Conclusion::from(Refusal::expired()).outcome,
-        };
-        let open = event.clone();
-        self.gateway.ledger.write(key.run.org.clone(), move |ledger| open::settle(ledger, open, outcome)).await?;
-        files::measure(self.gateway, &key.run, event.host.as_deref().unwrap_or_default()).await;
-        Ok(true)
     }
+    Ok(())
+}
+
+async fn settle(gateway: &Gateway, event: &Event, clearance: &Clearance) -> Result<Standing, ApiError> {
+    let key = event.subject.key();
+    if gateway.latest(&key).await?.is_none_or(|latest| latest.seq != event.seq) {
+        return Ok(Standing::Settled);
+    }
+    let copy = timeout(HOST_PATIENCE, gateway.copy_of(event)).await.map_err(|_| Refusal::lost())??;
+    let outcome = match copy {
+        Some((_, Some(raw))) => match Conclusion::of_signed_part(&raw, &event.subject, clearance) {
+            Ok(outcome) => outcome,
+            Err(rejection) => {
+                let (org, run, id, rule) = (&key.run.org, &key.run.run, &key.id, rejection.rule.as_str());
+                tracing::error!(%org, %run, %id, rule, "an open operation's result does not verify");
+                // Unlike `bad_evidence`, this lets a repeat collect it once the cause is mended.
+                let expired = Conclusion::from(Refusal::expired()).outcome;
+                Outcome { reason: Some(rule.to_owned()), ..expired }
+            }
+        },
+        Some((state, None)) if state != OpState::Finished => return Ok(Standing::Unfinished),
+        None if age_of(event) < NEVER_ARRIVES => return Ok(Standing::Unheard),
+        _ => Conclusion::from(Refusal::expired()).outcome,
+    };
+    let open = event.clone();
+    gateway.ledger.write(key.run.org.clone(), move |ledger| open::settle(ledger, open, outcome)).await?;
+    files::measure(gateway, &key.run, event.host.as_deref().unwrap_or_default()).await;
+    Ok(Standing::Settled)
 }

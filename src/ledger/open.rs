@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
-use super::database::Database;
 use super::database::Param::{Int, Text};
+use super::database::{Database, Row};
 use super::event::{Event, Outcome};
 use super::events;
-use crate::wire::OrgId;
+use crate::wire::{ErrorCode, OrgId, RunKey};
 
 /// Every other read waits for one page.
 const PAGE_EVENTS: i64 = 1000;
@@ -42,11 +42,24 @@ pub fn page(database: &mut dyn Database, org: &OrgId, after: i64) -> anyhow::Res
     let sql = "SELECT body FROM events AS own WHERE org = $1 AND seq > $2 AND seq <= $3
                AND body LIKE '%\"dispatched\":true,\"evidence\":null,%' AND seq = (
                    SELECT max(seq) FROM events WHERE org = $1 AND op_id = own.op_id AND run = own.run)";
-    let mut events = Vec::new();
-    for row in database.query(sql, &[Text(org.as_str()), Int(after), Int(read_to)])? {
-        events.extend(Event::from_stored(row.text(0)?).ok().filter(|event| event.outcome.is_open()));
-    }
+    let events = open_among(&database.query(sql, &[Text(org.as_str()), Int(after), Int(read_to)])?);
     Ok(Page { events, read_to, is_last: read_to == length })
+}
+
+/// The open operations among a run's latest events.
+pub fn of_run(database: &mut dyn Database, run: &RunKey) -> anyhow::Result<Vec<Event>> {
+    let sql = "SELECT body FROM (
+                   SELECT run, seq, op_id, body FROM events WHERE org = $1 AND run >= $2 AND run <= $2
+                   ORDER BY run DESC, seq DESC LIMIT $3) AS own
+               WHERE body LIKE '%\"dispatched\":true,\"evidence\":null,%' AND seq = (
+                   SELECT max(seq) FROM events WHERE org = $1 AND op_id = own.op_id AND run = own.run)";
+    Ok(open_among(&database.query(sql, &[Text(run.org.as_str()), Text(run.run.as_str()), Int(PAGE_EVENTS)])?))
+}
+
+/// One whose host has already said that it has no result is left out.
+fn open_among(rows: &[Row]) -> Vec<Event> {
+    let events = rows.iter().filter_map(|row| Event::from_stored(row.text(0).ok()?).ok());
+    events.filter(|event| event.outcome.is_open() && event.outcome.code != Some(ErrorCode::ResultExpired)).collect()
 }
 
 /// Records an end, unless another event has followed `open`: the id may since have been freed and sent again.

@@ -1,5 +1,7 @@
 //! The rules of the ledger, on SQLite. The scenarios hold PostgreSQL to the same through a gateway.
 
+use std::time::{Duration, SystemTime};
+
 use super::events::{Begun, Request};
 use super::handle::Unavailable;
 use super::*;
@@ -76,6 +78,38 @@ fn an_end_that_is_recorded_twice_makes_one_event() {
         };
         assert_eq!(finish(), finish());
     }
+}
+
+#[test]
+fn open_operations_are_found_and_a_stale_one_is_not_settled() {
+    let (_folder, mut database) = open();
+    let (database, run) = (&mut *database, request("r", "op", None).subject.key().run);
+    let before = SystemTime::now() - Duration::from_secs(1);
+    for (id, end) in [
+        ("done", Some(completed())),
+        ("open", None),
+        ("lost", Some(failure(ErrorCode::WorkerUnavailable, true))),
+        ("expired", Some(failure(ErrorCode::ResultExpired, true))),
+        ("unsent", Some(failure(ErrorCode::WorkerUnavailable, false))),
+    ] {
+        let request = request("r", id, Some("a"));
+        events::begin(database, request.clone()).unwrap();
+        if let Some(end) = end {
+            events::finish(database, request.subject, end).unwrap();
+        }
+    }
+    assert_eq!(open::last_before(database, &run.org, before).unwrap(), 0);
+    assert_eq!(open::last_before(database, &run.org, before + Duration::from_secs(3600)).unwrap(), 9);
+    let page = open::page(database, &run.org, 0).unwrap();
+    let ids: Vec<&str> = page.events.iter().map(|event| event.subject.id.as_str()).collect();
+    assert_eq!((ids, page.read_to, page.is_last), (vec!["open", "lost"], 9, true));
+    assert_eq!(open::of_run(database, &run).unwrap().len(), 2);
+
+    let stale = page.events[0].clone();
+    events::finish(database, stale.subject.clone(), failure(ErrorCode::AtCapacity, false)).unwrap();
+    events::begin(database, request("r", "open", None)).unwrap();
+    open::settle(database, stale.clone(), failure(ErrorCode::ResultExpired, true)).unwrap();
+    assert_eq!(events::latest(database, &stale.subject.key()).unwrap().unwrap().outcome, Outcome::REQUESTED);
 }
 
 #[test]

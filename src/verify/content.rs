@@ -95,7 +95,7 @@ impl Output<'_> {
             Ok(())
         } else if result.was_streamed() {
             let complete = self.received.is_none_or(|received| received == self.hash);
-            require(complete, "was streamed, but not in this answer; a repeat does not deliver it again")
+            require(complete, "was streamed, but is not in this answer")
         } else {
             let stored = !knows_dispatch && result.artifacts.iter().any(|artifact| artifact.hash == *self.hash);
             require(stored, "is null, although it was neither streamed nor sent to an artifact")

@@ -155,6 +155,23 @@ class LedgerScenarios:
             gateway.trail(turned_away), ["requested", "failed", "requested", "completed"]
         )
 
+    def test_a_lost_answer_is_settled_unasked_and_before_its_run_is_deleted(self):
+        self.start()
+        gateway, worker = self.gateway, self.worker
+        worker.answer = lambda sent: worker.honest(sent) and None
+        unasked, deleted, swapped = bash("true"), bash("true"), bash("true")
+        for sent in (unasked, deleted):
+            self.assert_refused(gateway.post(sent), 502, "worker_unavailable")
+        gateway.request("DELETE", run_path(deleted["runId"]))
+        self.assertEqual(gateway.trail(deleted), ["requested", "failed", "completed"])
+
+        worker.answer = lambda _: None
+        worker.results[swapped["id"]] = worker.results[unasked["id"]]
+        self.assert_refused(gateway.post(swapped), 502, "worker_unavailable")
+        wait_for(lambda: gateway.trail(unasked)[-1] == "completed", "the real end")
+        wait_for(lambda: "does not verify" in gateway.service.log(), "the other's refusal")
+        self.assertEqual(gateway.trail(swapped), ["requested", "failed"])
+
     def test_two_gateways_share_one_chain_and_run_an_id_once(self):
         self.start()
         second = self.site.start_gateway(self.worker.url, "--development")
