@@ -79,6 +79,13 @@ impl<'a> Collected<'a> {
     pub fn commit(mut self, store: &Store, job: &Job, outcome: &mut Outcome) -> Stored {
         let dispatch = &job.submitted.dispatch;
         store.remove_staged(&dispatch.key());
+        let (mut stored, streams) = (Committed::default(), self.streams);
+        attempt(outcome, |outcome| {
+            checkpoint(Step::Commit)?;
+            stored = streams.commit().inspect_err(|_| outcome.truncated = true)?;
+            outcome.truncated |= stored.skipped.shortage().is_some();
+            Ok(())
+        });
         let [partial, overflow, logs] =
             [PARTIAL_FOLDER, OVERFLOW_FOLDER, LOGS_FOLDER].map(|folder| format!("{folder}/{}", dispatch.id));
         let (ended_well, is_write) =
@@ -89,13 +96,6 @@ impl<'a> Collected<'a> {
             self.stream_paths.extend([partial.clone(), overflow]);
             step_aside(&mut self.outputs, &self.stream_paths, &partial);
         }
-        let (mut stored, streams) = (Committed::default(), self.streams);
-        attempt(outcome, |outcome| {
-            checkpoint(Step::Commit)?;
-            stored = streams.commit().inspect_err(|_| outcome.truncated = true)?;
-            outcome.truncated |= stored.skipped.shortage().is_some();
-            Ok(())
-        });
         let (outputs, partial_outputs) =
             if ended_well { (Some(self.outputs), None) } else { (None, Some(self.outputs)) };
         attempt(outcome, |_| {

@@ -104,6 +104,7 @@ class Faults(Scenario):
             self.assert_result(result, status="error")
             listed = supervisor.artifacts(request["runId"])
             self.assertEqual(result["artifacts"], [a for a in listed if request["id"] in a["path"]])
+            self.assertNotIn(f"{request['id']}.a", [entry["path"] for entry in listed])
             self.assert_cleaned_up(result)
             self.assertTrue(result["message"])
             if step in BEFORE_GO:

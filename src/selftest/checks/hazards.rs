@@ -8,7 +8,7 @@ use crate::policy::Root;
 use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::target::{self, Ending};
 use crate::selftest::{Battery, Finding, Layer};
-use crate::wire::{ErrorCode, Status};
+use crate::wire::{ErrorCode, Input, Status};
 
 /// Its path is longer than PATH_MAX, and it has more levels than a process commonly has descriptors.
 const DEPTH: u64 = 1100;
@@ -49,7 +49,25 @@ pub async fn in_output(battery: &Battery) -> Result<Vec<Finding>> {
     let kept =
         |result: &Outcome| (result.artifacts.len() == 2, format!("{} names kept as files", result.artifacts.len()));
     findings.push(collected(battery, id, steps, kept).await?);
+    findings.push(battery.seen_on_host(link_as_input(battery).await?));
     Ok(findings)
+}
+
+/// A symlink is stored as text, so neither its route nor the making of an input may follow it.
+async fn link_as_input(battery: &Battery) -> Result<Finding> {
+    let (id, name) = ("collection.link_as_input", "stored_link");
+    let trap = step!(id, "symlink", format!("/workspace/output/{name}"), battery.canary.file());
+    let planted = battery.finish(&battery.probe(vec![trap], |args| args.outputs = None)).await?;
+    if planted.outcome(id) != Some("ok") {
+        return Ok(planted.inconclusive(id, Layer::Collection));
+    }
+    let (read, input) = (step!(id, "read", format!("/workspace/input/{name}")), Input::Path(name.parse()?));
+    let next = battery.finish(&battery.probe(vec![read], |args| args.inputs = Some(vec![input]))).await?;
+    let is_served = planted.result.is_some() && battery.run.files().read(name).await.is_ok();
+    Ok(planted.judge(id, Layer::Collection, |_| match next.outcome(id) {
+        Some("ENOENT") if !is_served => (true, "as an input it gave ENOENT, and its route sent nothing".to_owned()),
+        outcome => (false, format!("got through: as an input it gave {outcome:?}; served: {is_served}")),
+    }))
 }
 
 /// The trap must be set, and the operation must end as if it had not been. `judge` then looks at its files.
