@@ -26,8 +26,7 @@ const read = (library, ...request) => new Promise((resolve, reject) => library
         process.stdout.write(await read(require("http"), request));
     }
     const { hostname: host } = new URL(process.argv[1]);
-    const sockets = [() => require("net").connect(80, host), () => require("tls").connect(443, host)];
-    for (const socket of sockets.map((open) => open())) {
+    for (const socket of [require("net").connect(80, host), require("tls").connect(443, host)]) {
         socket.write("GET /hello.txt HTTP/1.0\\r\\n\\r\\n");
         process.stdout.write((await socket.toArray()).join("").split("\\r\\n").pop());
     }
