@@ -178,7 +178,7 @@ fn take_quotas(
         |why: &str| Check::failed("quota", format!("the root's filesystem has no project quotas{why}"), QUOTA_FIX);
     let native = Quotas::open(&runs).ok().filter(|_| has_uids);
     let mut in_image = image.exists();
-    let host_is_fit = checks.iter().all(|check| check.ok);
+    let host_is_fit = checks.iter().all(|check| check.ok) && readiness::may_set_core_limit();
     let quotas = match (native, purpose) {
         // After a crash the image may still be mounted, and then looks native.
         (Some(quotas), _) if !in_image || is_mount_point(&runs) => Ok(quotas),

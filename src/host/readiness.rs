@@ -101,11 +101,15 @@ pub fn landlock(abi: Option<u32>, switched_on: bool) -> Check {
     }
 }
 
+pub fn may_set_core_limit() -> bool {
+    getrlimit(Resource::RLIMIT_CORE).is_ok_and(|(_, hard)| hard >= 1)
+}
+
 /// A piped `core_pattern` hands a dump to a root process unless the limit is exactly 1. A socket heeds no limit.
 pub fn core_limit() -> Check {
     if let Some(socket) = sysctls::failure("coreLimit") {
         socket
-    } else if getrlimit(Resource::RLIMIT_CORE).is_ok_and(|(_, hard)| hard >= 1) {
+    } else if may_set_core_limit() {
         Check::passed("coreLimit", "a payload's core limit can be set to 1, which stops even piped dumps")
     } else {
         Check::failed("coreLimit", "the daemon's hard core limit is 0", "raise it to 1 or more (LimitCORE=1)")
