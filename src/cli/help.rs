@@ -5,7 +5,7 @@ use std::fmt::Write;
 use clap::Command;
 
 const GROUPS: [(&str, &[&str]); 5] = [
-    ("Run code", &["run", "artifact", "runs", "ps", "cancel", "profiles", "mcp", "verify"]),
+    ("Run code", &["run", "artifact", "cancel", "profiles", "mcp", "verify"]),
     ("Operate a host", &["serve", "health", "ps", "runs", "validate", "key", "proxy", "selftest"]),
     ("Serve other machines", &["gateway", "worker", "token", "trust", "ledger"]),
     ("Check a release", &["smoke", "acceptance", "audit", "cutover", "run-json"]),
