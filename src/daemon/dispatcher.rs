@@ -157,6 +157,7 @@ impl Daemon {
         self.metrics.count_start(parked.is_some());
         let operate = AssertUnwindSafe(|| sandbox::operate(&self.services, &job, parked, forward, &mut timings));
         let (outcome, remains) = catch_unwind(operate).unwrap_or_else(|_| (after_panic(), None));
+        self.services.store.unpin_inputs(&live.key);
         self.services.store.touch(&run);
         drop((holdings, job.state.take(), hold));
         self.publish(live, &job.submitted, outcome, timings);

@@ -5,6 +5,7 @@ use std::io;
 use crate::host::quota::Quotas;
 use crate::policy::Root;
 use crate::policy::limits::Quota;
+use crate::store::Space;
 
 /// A lowered limit allows one more file for this many bytes.
 const FILE_BYTES: u64 = 4096;
@@ -31,8 +32,9 @@ impl Allotment {
         self.quota.bytes
     }
 
-    pub fn used_bytes(&self) -> u64 {
-        self.used.bytes
+    /// Empty files take room too.
+    pub fn weight(&self, space: Space) -> u64 {
+        self.used.bytes + self.used.files * space.file_bytes
     }
 
     /// Says whether it has grown.

@@ -42,8 +42,8 @@ struct Writer {
 }
 
 impl Writer {
-    fn workspace_bytes(&self) -> u64 {
-        self.roots.iter().filter(|root| root.root != Root::State).map(Allotment::used_bytes).sum()
+    fn workspace_bytes(&self, space: Space) -> u64 {
+        self.roots.iter().filter(|root| root.root != Root::State).map(|root| root.weight(space)).sum()
     }
 }
 
@@ -202,17 +202,18 @@ impl Rations {
 
 /// Ends operations until no org's workspaces exceed its share, and returns the orgs that are close to that.
 fn relieve(writers: &mut [Writer], space: Space) -> BTreeSet<OrgId> {
-    // Shared blocks count against a quota and take no room, so quotas alone do not show that the disk is short.
     let little_bytes = LITTLE_MAX_BYTES.min(space.size / 2048);
+    // Shared blocks count against a quota and take no room, so quotas alone do not show that the disk is short.
     let Some(mut free) = space.is_half_used().then_some(space.for_workspaces()) else { return BTreeSet::new() };
-    free += writers.iter().filter(|writer| writer.is_leaving).map(Writer::workspace_bytes).sum::<u64>();
+    free += writers.iter().filter(|writer| writer.is_leaving).map(|writer| writer.workspace_bytes(space)).sum::<u64>();
     loop {
         let mut heavy = BTreeMap::<_, Vec<_>>::new();
-        for writer in writers.iter_mut().filter(|writer| !writer.is_leaving && writer.workspace_bytes() > little_bytes)
+        for writer in
+            writers.iter_mut().filter(|writer| !writer.is_leaving && writer.workspace_bytes(space) > little_bytes)
         {
             heavy.entry(writer.org.clone()).or_default().push(writer);
         }
-        let held = |own: &Vec<&mut Writer>| own.iter().map(|writer| writer.workspace_bytes()).sum::<u64>();
+        let held = |own: &Vec<&mut Writer>| own.iter().map(|writer| writer.workspace_bytes(space)).sum::<u64>();
         let is_past = |bytes: u64, held: u64| bytes > space.share_of(held + free);
         let Some(own) = heavy.values_mut().max_by_key(|own| held(own)).filter(|own| is_past(held(own), held(own)))
         else {
@@ -223,11 +224,11 @@ fn relieve(writers: &mut [Writer], space: Space) -> BTreeSet<OrgId> {
                 .collect();
         };
         let mean = held(own) / own.len() as u64;
-        let candidates = own.iter_mut().filter(|writer| writer.workspace_bytes() >= mean / 2);
+        let candidates = own.iter_mut().filter(|writer| writer.workspace_bytes(space) >= mean / 2);
         let Some(youngest) = candidates.max_by_key(|writer| writer.number) else { return BTreeSet::new() };
         youngest.control.interrupt(Interruption::DiskFull);
         youngest.is_leaving = true;
-        free += youngest.workspace_bytes();
+        free += youngest.workspace_bytes(space);
     }
 }
 

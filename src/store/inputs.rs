@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::index::{self, Span, Stored};
 use super::item::{on_disk, permissions, time};
+use super::pins::Pinned;
 use super::{Item, PATHS_MAX_BYTES, Store, StoreError, new_folders, no_artifact, split_name};
 use crate::host::tree::{self, Modes};
 use crate::wire::{ArtifactPath, Digest, Input, OpKey, RunKey, escape_name, unescape_name};
@@ -102,6 +103,8 @@ impl Store {
             let snapshot = index.transaction()?;
             inputs.iter().try_for_each(|input| plan.resolve(&snapshot, input))?;
         }
+        let files = plan.entries.values().filter_map(|stored| Some((Pinned::Input(stored.blob?), stored.item.bytes())));
+        self.pins.pin_inputs(operation, files.collect());
         let mut folders = Folders { top: into, owner, left: most.max(4000), previous: "", current: None };
         folders.give_away(into)?;
         for (path, Stored { blob, item }) in &plan.entries {

@@ -12,6 +12,7 @@ mod index;
 mod inputs;
 mod item;
 mod overview;
+mod pins;
 mod readers;
 mod removal;
 mod room;
@@ -70,6 +71,7 @@ pub struct Store {
     readers: Readers,
     users: Arc<Users>,
     arriving: room::Arriving,
+    pins: pins::Pins,
     /// Says that something may expire before the time that `expire` gave.
     pub expires_sooner: Notify,
 }
@@ -107,7 +109,17 @@ impl Store {
             let users = Arc::<Users>::default();
             let states = Arc::new(States::open(state_dir, index.clone(), users.clone())?);
             let (readers, expires_sooner) = (Readers::default(), Notify::new());
-            Ok(Self { index, blobs, states, limits, readers, users, arriving: Arc::default(), expires_sooner })
+            Ok(Self {
+                index,
+                blobs,
+                states,
+                limits,
+                readers,
+                users,
+                arriving: Arc::default(),
+                pins: pins::Pins::default(),
+                expires_sooner,
+            })
         };
         let store = open().with_context(|| format!("cannot open the store in {}", dir.display()))?;
         store.purge();

@@ -51,7 +51,9 @@ impl Store {
         let (states, in_states) = self.states.total(Some(org))?;
         let arriving = self.arriving.lock().get(org).copied().unwrap_or(0);
         let files = artifacts.files + in_states.files + states;
-        Ok(artifacts.bytes + in_states.bytes + arriving + files * space.file_bytes)
+        let stored = artifacts.bytes + in_states.bytes + files * space.file_bytes;
+        // What it holds open beyond what it stores has been deleted, and still takes room.
+        Ok(stored.max(self.pins.bytes_of(org)) + arriving)
     }
 
     /// What the org may add to `pending` bytes that are on the disk and not yet in the index. The disk grows if that

@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from harness import (
     MIB,
@@ -21,13 +21,25 @@ from harness import (
 from harness.settings import merged, to_toml
 
 DISK_BYTES = 1024 * MIB
-TOO_LARGE = {"Content-Length": str(200 * MIB), "Expect": "100-continue"}
 FAST = {"limits": {"ioBytesPerSecond": 1024 * MIB, "ioOpsPerSecond": 100_000}}
 
 
 def allocate(path, mib, then="", **fields):
     script = f"fallocate -l {mib}M {path} {then}"
     return bash(script, allow=["fallocate", "sleep"], **fields)
+
+
+def write_big(mib, **fields):
+    """Space that was only reserved would be stored as a hole."""
+    return bash(f"head -c {mib}M /dev/zero >big; echo x >small", allow=["head"], **fields)
+
+
+def offer_upload(supervisor, mib):
+    """The status for an upload that is announced and never sent."""
+    headers = {"Content-Length": str(mib * MIB), "Expect": "100-continue"}
+    route = run_path("run", "greedy") + "/artifacts/a"
+    with closing(supervisor.send("PUT", route, None, headers)) as connection:
+        return connection.getresponse().status
 
 
 def room_check(supervisor):
@@ -83,14 +95,27 @@ class Shares(Base):
         self.assertEqual(count, 4)
         self.assert_result(refused, status="error", reason="store_full")
         self.assertIn("sandbox-supervisor runs", refused["message"])
-        output = supervisor.run(allocate("big", 200, "&& echo x >small", org="greedy"))
+        output = supervisor.run(write_big(60, org="greedy"))
         self.assert_result(output, reason="store_full")
         self.assertEqual([file["path"] for file in output["artifacts"]], ["small"])
-        upload = supervisor.send("PUT", run_path("r", "greedy") + "/artifacts/a", None, TOO_LARGE)
-        self.assertEqual(upload.getresponse().status, 507)
+        self.assertEqual(offer_upload(supervisor, 100), 507)
         self.assertIn("greedy", room_check(supervisor)["detail"])
         self.assertEqual(supervisor.metrics()["sandbox_disk_low"], 1)
         self.assert_others_are_served(supervisor)
+
+    def test_deleted_inputs_count_while_an_operation_has_them(self):
+        supervisor, calls = self.start(disk={"imageBytes": 320 * MIB}), []
+        for run in "ab":
+            self.assert_ok(supervisor.run(write_big(50, org="greedy", run=run)))
+            sent = exec_argv(["sleep", "600"], org="greedy", run=run, inputs=["big"])
+            calls.append(in_background(supervisor.run, sent))
+            wait_for(lambda: len(self.sleepers(supervisor)) == len(calls), "it to run")
+            supervisor.artifact("DELETE", run, "big", org="greedy").expect(200)
+        self.assertEqual(offer_upload(supervisor, 35), 507)
+        self.release(supervisor)
+        for call in calls:
+            call.result()
+        self.assert_ok(supervisor.run(write_big(50, org="greedy")))
 
     def test_states_that_grow_at_the_same_moment(self):
         supervisor = self.start()

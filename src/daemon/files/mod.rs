@@ -138,7 +138,11 @@ impl Files {
 async fn download(State(files): State<Files>, params: Params) -> Result<Response, ApiError> {
     let (run, path) = (params.run()?, params.get("path")?);
     let open = if files.is_state { Store::open_state_file } else { Store::open_artifact };
-    let (file, artifact): (File, Artifact) = files.on_run(run, move |store, run| open(store, run, &path)).await?;
+    let open = move |store: &Store, run: &RunKey| {
+        let (file, artifact): (File, Artifact) = open(store, run, &path)?;
+        Ok((store.pin_download(&run.org, &file)?, file, artifact))
+    };
+    let (pin, file, artifact) = files.on_run(run, open).await?;
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, artifact.bytes.to_string()),
@@ -146,6 +150,7 @@ async fn download(State(files): State<Files>, params: Params) -> Result<Response
     ];
     let mut rest = file.take(artifact.bytes);
     let body = files.stream(move |_| {
+        let _held = &pin;
         let mut piece = vec![0; rest.limit().min(PIECE_BYTES as u64) as usize];
         rest.read_exact(&mut piece)?;
         Ok(piece)
