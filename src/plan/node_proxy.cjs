@@ -1,4 +1,5 @@
-// Preloaded under proxy-only. It covers what NODE_USE_ENV_PROXY does not: an older Node, and a program's own agents and sockets.
+// Preloaded under proxy-only. It covers what NODE_USE_ENV_PROXY does not: an older Node, and a program's
+// own agents and sockets.
 /* global require */
 "use strict";
 
