@@ -240,9 +240,16 @@ LAYERS = {
     "store": "state,neighbours",
     "supervisor": "endings,neighbours",
 }
+
+
+def _control(layer, groups):
+    # No lambda: pytest would take that for the mark's argument, and the scenario would run nothing.
+    @slow
+    def test(self):
+        self.without(layer, groups)
+
+    return test
+
+
 for _layer, _groups in LAYERS.items():
-    setattr(
-        Controls,
-        f"test_without_{_layer.replace(',', '_and_')}",
-        slow(lambda self, layer=_layer, groups=_groups: self.without(layer, groups)),
-    )
+    setattr(Controls, f"test_without_{_layer.replace(',', '_and_')}", _control(_layer, _groups))
