@@ -126,3 +126,15 @@ fn a_url_has_one_normal_form_and_no_credentials() {
         assert!(normal(url).is_err(), "{url}");
     }
 }
+
+#[tokio::test]
+async fn a_transfer_can_be_spawned_and_names_what_it_cannot_find() {
+    let (client, folder) = answered(200, "application/json", json!({"artifacts": []}).to_string()).await;
+    let (files, absent) = (client.new_run("org").unwrap().files(), folder.path().join("absent"));
+    let failures = tokio::spawn(async move {
+        [files.upload_path(&absent, "a").await, files.download_path("a", &absent).await].map(Result::unwrap_err)
+    });
+    let [upload, download] = failures.await.unwrap();
+    assert!(matches!(upload, Error::Io(error) if error.to_string().contains("/absent: No such file")));
+    assert_eq!(download.code(), Some(&ErrorCode::NotFound));
+}
