@@ -126,6 +126,6 @@ impl Builder {
         let transport =
             Transport::new(endpoint, self.token.as_deref(), self.authorities.as_deref()).map_err(Error::Setup)?;
         let turns = Turns::new(self.max_wait.unwrap_or(Duration::MAX));
-        Ok(Client(Arc::new(Shared { transport, trust, turns, manifest: Mutex::default(), private })))
+        Ok(Client(Arc::new(Shared { transport, trust, turns, profiles: Mutex::default(), private })))
     }
 }

@@ -27,6 +27,7 @@ mod outcome;
 mod overflow;
 mod pinning;
 mod private;
+mod profiles;
 mod run;
 mod stream;
 #[cfg(all(test, feature = "appliance"))]
@@ -37,7 +38,7 @@ mod trust;
 mod turn;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::{Method, Response, StatusCode, header};
 use hyper::body::Incoming;
@@ -68,8 +69,6 @@ use transport::{Transport, read_whole, run_route, whole};
 
 /// The largest inline output, written with JSON's longest escapes, and a full run's list of files.
 const ANSWER_MAX_BYTES: usize = 512 << 20;
-/// How long a manifest is used to resolve names before it is fetched again.
-const MANIFEST_LIFETIME: Duration = Duration::from_secs(30);
 /// Nobody may know a random name any more, so such a run ends this long after its last use.
 pub(crate) const FRESH_RUN_EXPIRY: Duration = Duration::from_secs(86_400);
 
@@ -81,7 +80,7 @@ struct Shared {
     transport: Transport,
     trust: Option<trust::Trust>,
     turns: turn::Turns,
-    manifest: Mutex<Option<(Instant, Arc<ManifestView>)>>,
+    profiles: Mutex<Option<profiles::Profiles>>,
     private: Option<private::PrivateDaemon>,
 }
 
@@ -176,14 +175,6 @@ impl Client {
         self.get("/v1/sandbox/keys").await
     }
 
-    pub(crate) async fn recent_manifest(&self) -> Result<Arc<ManifestView>, Error> {
-        let mut held = self.0.manifest.lock().await;
-        if let Some((_, view)) = held.as_ref().filter(|(fetched, _)| fetched.elapsed() < MANIFEST_LIFETIME) {
-            return Ok(view.clone());
-        }
-        Ok(held.insert((Instant::now(), Arc::new(self.manifest().await?))).1.clone())
-    }
-
     fn files_of(&self, dispatch: &Dispatch) -> Files {
         self.for_run(dispatch.run_key()).expiring(dispatch.run_expire_seconds.map(Duration::from_secs)).files()
     }
@@ -245,9 +236,9 @@ impl Client {
         let inline = if complaints_of(sent) == Stream::Stdout { result.stdout_data() } else { result.stderr_data() };
         let stderr = streamed_complaints.or(inline.as_deref()).unwrap_or_default();
         let tail = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(hints::STDERR_TAIL_BYTES)..]);
-        let manifest = if hints::mentions_refusal(&tail) { self.recent_manifest().await.ok() } else { None };
-        let profile = manifest.as_ref().and_then(|manifest| manifest.profiles.get(&result.profile));
-        let hints = hints::explain(&result, Some(sent), profile, &tail);
+        let profile =
+            if hints::mentions_refusal(&tail) { self.recent_profile(&result.profile).await.ok() } else { None };
+        let hints = hints::explain(&result, Some(sent), profile.flatten().as_deref(), &tail);
         Error::unless_ok(Outcome { result, raw, hints })
     }
 

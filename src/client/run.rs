@@ -101,9 +101,8 @@ impl Run {
     /// A dispatch for a program, with names resolved to exact paths. Adjust it, then dispatch or stream it.
     /// Unless `args` says otherwise, output past the cap is stored and fetched, so the program finishes.
     pub async fn prepare(&self, mut args: ExecArgs, allow: &Allow) -> Result<Dispatch, Error> {
-        let manifest = self.client.recent_manifest().await?;
         let name = args.profile.as_deref().unwrap_or(DEFAULT_PROFILE);
-        let profile = manifest.profiles.get(name.strip_suffix("+probe").unwrap_or(name));
+        let profile = self.client.recent_profile(name.strip_suffix("+probe").unwrap_or(name)).await?;
         let cwd = args.cwd.as_ref().map_or(DEFAULT_CWD, SandboxPath::as_str);
         let (all, others) = match allow {
             Allow::Nothing => (false, &[][..]),
@@ -112,8 +111,9 @@ impl Run {
         };
         let all = all || args.allow_all == Some(true);
         let programs = args.argv.iter().take(1).chain(others);
-        let mut allowed =
-            programs.map(|program| resolve(program, cwd, name, profile, all)).collect::<Result<Vec<_>, _>>()?;
+        let mut allowed = programs
+            .map(|program| resolve(program, cwd, name, profile.as_deref(), all))
+            .collect::<Result<Vec<_>, _>>()?;
         if let Some(program) = args.argv.first_mut() {
             *program = allowed[0].to_string();
         }
@@ -127,8 +127,8 @@ impl Run {
     /// A dispatch for a browser's steps, through the proxy, that allows the profile's browser.
     pub async fn prepare_browser(&self, args: BrowserArgs) -> Result<Dispatch, Error> {
         let dispatch = self.new_dispatch(Operation::BrowserAction(args));
-        let manifest = self.client.recent_manifest().await?;
-        let browser = manifest.profiles.get(dispatch.operation.profile()).and_then(|profile| profile.browser.clone());
+        let profile = self.client.recent_profile(dispatch.operation.profile()).await?;
+        let browser = profile.and_then(|profile| profile.browser.clone());
         Ok(Dispatch { network: Network::ProxyOnly, allowed_executables: browser.into_iter().collect(), ..dispatch })
     }
 }

@@ -18,8 +18,8 @@ const FLAGS: [(&str, &str); 7] = [
 /// Said before the start, when there is still time to choose another profile. Returns whether it was.
 pub async fn lowered_timeout(args: &Args, run: &Run) -> anyhow::Result<bool> {
     let Some(asked) = args.limits.timeout else { return Ok(false) };
-    let (manifest, name) = (run.client().recent_manifest().await?, args.profile.as_deref().unwrap_or(DEFAULT_PROFILE));
-    let most = manifest.profiles.get(name).and_then(|profile| profile.limits["timeoutMs"].as_u64());
+    let name = args.profile.as_deref().unwrap_or(DEFAULT_PROFILE);
+    let most = run.client().recent_profile(name).await?.and_then(|profile| profile.limits["timeoutMs"].as_u64());
     let lowered = most.filter(|&most| most < asked).inspect(|&most| {
         let most = humantime::format_duration(std::time::Duration::from_millis(most));
         note(format_args!("--timeout is lowered to {most}, the most that the profile {name} allows"));
