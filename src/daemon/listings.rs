@@ -38,7 +38,7 @@ impl Failures {
             run_id: result.run_id.clone(),
             id: result.id.clone(),
             op: result.op.chars().take(OP_NAME_MAX_CHARS).collect(),
-            status: result.status.clone(),
+            status: result.status,
             reason: result.reason.clone(),
             age_ms: 0,
             host: None,

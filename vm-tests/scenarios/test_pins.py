@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 
-from harness import NO_POOL, Scenario, command, exec_argv, host_only, machine
+from harness import NO_POOL, Scenario, command, exec_argv, host_only, machine, wait_for
 
 PIN_AND_VALIDATE = machine.REPO / "nixos/module/pin-and-validate.sh"
 
@@ -101,3 +101,15 @@ class Pins(Scenario):
         self.assert_no_go(*(file.name for file in changed))
         self.daemon.start()
         self.assert_no_go(*(file.name for file in changed))
+
+    @host_only
+    def test_each_change_of_readiness_is_logged_once(self):
+        self.assert_ok(self.daemon.start().run(exec_argv(["true"])))
+        file = self.assets["seccompExecArgv"]
+        original = file.read_bytes()
+        change_a_byte(file)
+        self.assert_no_go(file.name)
+        file.write_bytes(original)
+        wait_for(lambda: self.daemon.post(exec_argv(["true"])).status == 200, "it to serve", 20)
+        log = self.daemon.log()
+        self.assertEqual((log.count("NO_GO: seccomp"), log.count("GO again")), (1, 1), log)

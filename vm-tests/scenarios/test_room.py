@@ -16,6 +16,7 @@ from harness import (
     in_background,
     needs,
     run_path,
+    slow,
     wait_for,
 )
 from harness.settings import merged, to_toml
@@ -103,6 +104,7 @@ class Shares(Base):
         self.assertEqual(supervisor.metrics()["sandbox_disk_low"], 1)
         self.assert_others_are_served(supervisor)
 
+    @slow
     def test_deleted_inputs_count_while_an_operation_has_them(self):
         supervisor, calls = self.start(disk={"imageBytes": 320 * MIB}), []
         for run in "ab":
@@ -145,6 +147,7 @@ class Shares(Base):
         )
         supervisor.assert_nothing_remains()
 
+    @slow
     def test_a_running_operation_keeps_its_room_from_another_org(self):
         supervisor = self.start()
         script = "sleep 600; fallocate -l 150M /tmp/f && read -t 600 <> <(:)"
@@ -161,6 +164,7 @@ class Shares(Base):
             {call.result()["reason"] for call in calls}, {"store_full", "cancelled"}
         )
 
+    @slow
     def test_operations_that_write_little_run_64_at_once(self):
         supervisor = self.start()
         script = "echo a >out; echo b >../state/b; sleep 600; true"
@@ -174,6 +178,7 @@ class Shares(Base):
 @guest_only
 @needs("fallocate")
 class Growth(Base):
+    @slow
     def test_a_raised_size_is_taken_and_a_lowered_one_is_not(self):
         supervisor = self.start(**NO_POOL)
         supervisor.upload("run", "kept", b"kept")
@@ -194,6 +199,7 @@ class Growth(Base):
         self.assertGreater(shutil.disk_usage(disk).free, 1024 * MIB)
         self.assert_others_are_served(supervisor)
 
+    @slow
     def test_a_loop_device_whose_node_is_missing(self):
         free = command("losetup", "--find").stdout.strip()
         os.unlink(free)

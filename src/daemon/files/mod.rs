@@ -195,7 +195,7 @@ fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T, ApiError> {
     Query::try_from_uri(uri).map(|Query(options)| options).map_err(|rejection| {
         let mut causes = std::iter::successors(rejection.source(), |&cause| cause.source());
         match causes.find_map(|cause| cause.downcast_ref::<serde_path_to_error::Error<serde::de::value::Error>>()) {
-            Some(error) => ApiError::invalid(&error.path().to_string(), error.inner()),
+            Some(error) => ApiError::invalid(error.path().to_string(), error.inner()),
             None => ApiError::invalid("query", rejection.body_text()),
         }
     })
