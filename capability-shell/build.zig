@@ -1,6 +1,6 @@
 const std = @import("std");
 
-/// The programs that the supervisor embeds. `build.rs` names the same ones.
+/// The programs that the supervisor embeds. `src/build_info/build.rs` names the same ones.
 const programs = [_]struct { name: []const u8, root: []const u8 }{
     .{ .name = "sandbox-init", .root = "src/init.zig" },
     .{ .name = "capability-shell", .root = "src/shell.zig" },

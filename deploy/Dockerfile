@@ -17,7 +17,7 @@ RUN tar -xf bubblewrap-0.12.0.tar.xz --strip-components=1 \
     && install -m 755 out/bwrap /usr/local/bin/bwrap
 
 WORKDIR /source
-COPY Cargo.toml Cargo.lock build.rs ./
+COPY Cargo.toml Cargo.lock ./
 COPY capability-shell capability-shell
 COPY policy policy
 COPY src src

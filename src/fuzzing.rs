@@ -2,12 +2,12 @@
 
 use std::sync::LazyLock;
 
-use crate::policy::admission::admit;
-use crate::policy::egress::Target;
-use crate::policy::manifest::Manifest;
-use crate::proxy::request;
-use crate::sandbox::gate::{Exit, Report};
-use crate::wire::{Dispatch, Operation};
+use policy::admission::admit;
+use policy::egress::Target;
+use policy::manifest::Manifest;
+use protocol::wire::{Dispatch, Operation};
+use proxy::request;
+use sandbox::gate::{Exit, Report};
 
 static MANIFEST: LazyLock<Manifest> = LazyLock::new(Manifest::built_in);
 

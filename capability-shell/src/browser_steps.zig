@@ -43,7 +43,7 @@ pub const Step = struct {
     path: []const u8 = "",
 };
 
-/// A line of standard output. `src/sandbox/browser.rs` reads it.
+/// A line of standard output. `src/daemon/operation/browser.rs` reads it.
 pub const Outcome = struct {
     @"error": ?[]const u8 = null,
     url: ?[]const u8 = null,

@@ -46,7 +46,7 @@ let
       "all"
     ];
 
-  # The same as in src/host/readiness/sysctls.rs.
+  # The same as in src/sandbox/host/readiness/sysctls.rs.
   isOn = value: value != "" && value != "0";
   unsafeSysctls = {
     "kernel.core_pattern" = lib.hasPrefix "@";

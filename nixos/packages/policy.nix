@@ -1,7 +1,7 @@
 { stdenvNoCC }:
 stdenvNoCC.mkDerivation {
   pname = "sandbox-supervisor-policy";
-  inherit ((fromTOML (builtins.readFile ../../Cargo.toml)).package) version;
+  inherit ((fromTOML (builtins.readFile ../../Cargo.toml)).workspace.package) version;
 
   src = import ./source.nix [ "policy" ];
 

@@ -6,7 +6,7 @@
 }:
 stdenvNoCC.mkDerivation {
   pname = "sandbox-supervisor-programs";
-  inherit ((fromTOML (builtins.readFile ../../Cargo.toml)).package) version;
+  inherit ((fromTOML (builtins.readFile ../../Cargo.toml)).workspace.package) version;
 
   src = import ./source.nix [
     "capability-shell/build.zig"

@@ -12,16 +12,15 @@
   withTestControls ? false,
 }:
 let
-  inherit (fromTOML (builtins.readFile ../../Cargo.toml)) package;
+  inherit (fromTOML (builtins.readFile ../../Cargo.toml)) package workspace;
 in
 rustPlatform.buildRustPackage {
   pname = package.name;
-  inherit (package) version;
+  inherit (workspace.package) version;
 
   src = import ./source.nix [
     "Cargo.lock"
     "Cargo.toml"
-    "build.rs"
     "capability-shell/src"
     "clients/vectors"
     "policy"
@@ -50,7 +49,10 @@ rustPlatform.buildRustPackage {
   buildFeatures = if withTestControls then [ "controls" ] else [ ];
 
   doCheck = !withTestControls;
-  cargoTestFlags = [ "--lib" ];
+  cargoTestFlags = [
+    "--workspace"
+    "--lib"
+  ];
 
   postInstall = ''
     for shell in bash fish zsh; do

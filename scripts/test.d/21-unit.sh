@@ -1,4 +1,4 @@
 #!/bin/bash
 # Rust's unit, golden and property tests, with the schema and seccomp checks.
 source "$(dirname "$0")/../lib.sh"
-cargo test --locked --all-features
+cargo test --locked --workspace --all-features

@@ -8,11 +8,11 @@ use anyhow::Context;
 use super::audit::Scope;
 use super::service::{block_on, print};
 use super::settings::{Settings, named_keys, named_manifest, service};
-use crate::gates::acceptance::{self, Options};
-use crate::operator::files;
-use crate::policy::manifest::Manifest;
-use crate::verify::Verifier;
-use crate::wire::OrgId;
+use config::files;
+use policy::manifest::Manifest;
+use protocol::verify::Verifier;
+use protocol::wire::OrgId;
+use services::release::acceptance::{self, Options};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::service::{print, print_json};
-use crate::gates::audit::{self, DEFAULT_EXEMPTIONS, Exemption, Finding, Report};
+use services::release::audit::{self, DEFAULT_EXEMPTIONS, Exemption, Finding, Report};
 
 #[derive(clap::Args)]
 pub struct Args {

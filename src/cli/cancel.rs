@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::service::{Files, Service, block_on, print, print_json};
-use crate::wire::{CancelAnswer, CancelScope, CancelState, OpId, OrgId, RunId};
+use protocol::wire::{CancelAnswer, CancelScope, CancelState, OpId, OrgId, RunId};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,12 +9,12 @@ use clap::builder::NonEmptyStringValueParser;
 use super::service::{note, print};
 use super::settings::{Settings, named_manifest};
 use super::{audit, smoke};
-use crate::build_info::build_id;
-use crate::config::Config;
-use crate::gates::cutover::{conclude, record_pins, record_report};
-use crate::operator::records::{self, Assets, Attestation, Gate, Record};
-use crate::policy::manifest::Manifest;
-use crate::wire::Digest;
+use build_info::build_id;
+use config::Config;
+use policy::manifest::Manifest;
+use protocol::wire::Digest;
+use services::control_dir::records::{self, Assets, Attestation, Gate, Record};
+use services::release::cutover::{conclude, record_pins, record_report};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::settings::{Settings, named_manifest, set};
-use crate::edge::listen::run_service;
-use crate::policy::manifest::Manifest;
+use policy::manifest::Manifest;
+use services::forwarding::listen::run_service;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,5 +44,5 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     set(&mut config.gateway.ledger, args.ledger);
     let manifest = named_manifest(args.manifest.as_deref(), &config)?.unwrap_or_else(Manifest::built_in);
     super::logging::start();
-    run_service(crate::gateway::serve(&config, manifest, args.development)).map(|()| ExitCode::SUCCESS)
+    run_service(services::gateway::serve(&config, manifest, args.development)).map(|()| ExitCode::SUCCESS)
 }

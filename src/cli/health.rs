@@ -13,8 +13,8 @@ use tokio::time::timeout;
 
 use super::serve::ConfigArgs;
 use super::service::{block_on, note, print, print_json};
-use crate::client::transport::{Endpoint, Transport, read_whole, whole};
-use crate::wire::{ErrorBody, Health, Readiness};
+use client::transport::{Endpoint, Transport, read_whole, whole};
+use protocol::wire::{ErrorBody, Health, Readiness};
 
 const ANSWER_MAX_BYTES: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load(args.socket.as_ref())?;
     let health = if is_vacant(&config.socket) {
         note(format_args!("no daemon listens on {}; checking this host", config.socket.display()));
-        crate::daemon::survey(config)?
+        daemon::survey(config)?
     } else {
         block_on(async { timeout(PATIENCE, ask(&config.socket)).await.context("it did not answer within a minute")? })
             .with_context(|| format!("cannot ask the daemon at {}", config.socket.display()))?

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use super::service::{note, print};
-use crate::config::Config;
-use crate::host::keys::KeyFiles;
-use crate::host::root;
+use config::Config;
+use sandbox::host::keys::KeyFiles;
+use sandbox::host::root;
 
 #[derive(clap::Args)]
 pub struct Args {

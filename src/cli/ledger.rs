@@ -7,12 +7,12 @@ use anyhow::{Context, ensure};
 
 use super::service::{print, print_json};
 use super::settings::{Settings, named_keys, set};
-use crate::config::Config;
-use crate::ledger::chain::{self, HEADS_VERSION, Heads};
-use crate::ledger::{self, Database, Entry, Event, EventType, events, runs};
-use crate::operator::files;
-use crate::verify::{Expected, Verifier};
-use crate::wire::{OpId, OpKey, OrgId, RunId, RunKey};
+use config::Config;
+use config::files;
+use protocol::verify::{Expected, Verifier};
+use protocol::wire::{OpId, OpKey, OrgId, RunId, RunKey};
+use services::ledger::chain::{self, HEADS_VERSION, Heads};
+use services::ledger::{self, Database, Entry, Event, EventType, events, runs};
 
 const PAGE: i64 = 1000;
 

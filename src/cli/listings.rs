@@ -8,7 +8,7 @@ use anyhow::ensure;
 
 use super::service::{Files, Service, block_on, print, print_json};
 use super::units::size;
-use crate::wire::{OpList, OpState, OrgId, RunSummary};
+use protocol::wire::{OpList, OpState, OrgId, RunSummary};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,9 +8,9 @@ use rmcp::ServiceExt;
 
 use super::run::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, Files, Service, block_on};
-use crate::client::{Allow, FRESH_RUN_EXPIRY, Run};
-use crate::mcp::{Server, Session, Settings};
-use crate::wire::{BROWSER_PROFILE, DEFAULT_PROFILE, Network, OrgId, RunId, RunKey};
+use client::{Allow, FRESH_RUN_EXPIRY, Run};
+use frontends::mcp::{Server, Session, Settings};
+use protocol::wire::{BROWSER_PROFILE, DEFAULT_PROFILE, Network, OrgId, RunId, RunKey};
 
 #[derive(clap::Args)]
 pub struct Args {

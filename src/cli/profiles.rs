@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::service::{Files, Service, block_on, print, print_json};
 use super::units::size;
-use crate::wire::ProfileView;
+use protocol::wire::ProfileView;
 
 const PROGRAMS_SHOWN: usize = 12;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use crate::client::{Files, Step};
+use client::{Files, Step};
 
 const QUIET_FOR: Duration = Duration::from_millis(500);
 const REDRAW_EVERY: Duration = Duration::from_millis(200);
@@ -22,6 +22,7 @@ pub async fn shown<T>(verb: &'static str, files: Files, transfer: impl AsyncFnOn
             observer.set_style(style("{prefix} {bytes} of {total_bytes}, {bytes_per_sec} {wide_bar}"));
         }
         Step::Moved(bytes) => observer.inc(bytes),
+        _ => {}
     });
     let draw = async {
         tokio::time::sleep(QUIET_FOR).await;

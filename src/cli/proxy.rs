@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::config::{Config, DEFAULT_PROXY_SOCKET};
+use config::{Config, DEFAULT_PROXY_SOCKET};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,6 +20,6 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     super::logging::start();
     let config = Config::load(args.config.as_deref())?;
     let socket = args.socket.clone().or(config.network.proxy_endpoint).unwrap_or_else(|| DEFAULT_PROXY_SOCKET.into());
-    crate::proxy::serve(&socket, config.proxy)?;
+    proxy::serve(&socket, config.proxy)?;
     Ok(ExitCode::SUCCESS)
 }

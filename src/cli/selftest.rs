@@ -9,11 +9,10 @@ use std::time::Duration;
 use anyhow::ensure;
 
 use super::service::{block_on, print, print_json};
-use crate::client::{Client, nothing_listens};
-use crate::config::{Config, SOCKET_VARIABLE};
-use crate::controls;
-use crate::selftest::{self, Finding, Group, Options, Report};
-use crate::wire::DEFAULT_PROFILE;
+use client::{Client, nothing_listens};
+use config::{Config, SOCKET_VARIABLE};
+use protocol::wire::DEFAULT_PROFILE;
+use services::selftest::{self, Finding, Group, Options, Report};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::config::Config;
-use crate::daemon::{self, Stop};
+use config::Config;
+use daemon::Stop;
 
 /// The flags that say which configuration holds.
 #[derive(clap::Args)]

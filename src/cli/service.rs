@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use super::verify::read_keys;
-use crate::client::{Builder, Client, nothing_listens};
-use crate::config::{Config, ROOT_VARIABLE, SOCKET_VARIABLE};
+use client::{Builder, Client, nothing_listens};
+use config::{Config, ROOT_VARIABLE, SOCKET_VARIABLE};
 
 pub const DEFAULT_ORG: &str = "local";
 /// The run of a command that needs files to last and names none.
@@ -68,7 +68,7 @@ impl Service {
             builder = builder.certificate_authorities(read(path)?);
         }
         if let Some(path) = &self.token_file {
-            builder = builder.token(crate::operator::tokens::read_token(path)?);
+            builder = builder.token(services::control_dir::tokens::read_token(path)?);
         }
         if let Some(url) = &self.url {
             return Ok(builder.url(url));

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::verify::read_keys;
-use crate::config::Config;
-use crate::gates::trial::Service;
-use crate::operator::{files, tokens};
-use crate::policy::manifest::Manifest;
-use crate::verify::TrustedKeys;
+use config::Config;
+use config::files;
+use policy::manifest::Manifest;
+use protocol::verify::TrustedKeys;
+use services::control_dir::tokens;
+use services::release::trial::Service;
 
 #[derive(clap::Args)]
 pub struct Settings {

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use super::service::{block_on, print, print_json};
 use super::settings::{Settings, named_keys, named_manifest, service};
-use crate::config::Config;
-use crate::gates::smoke::{self, Expectations, Report};
-use crate::gates::trial::Finding;
+use config::Config;
+use services::release::smoke::{self, Expectations, Report};
+use services::release::trial::Finding;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,10 +4,10 @@ use std::process::ExitCode;
 
 use super::service::{note, print};
 use super::settings::Settings;
-use crate::config::Config;
-use crate::operator::files;
-use crate::operator::tokens::{self, Holder, Tokens};
-use crate::wire::{Digest, OrgId};
+use config::Config;
+use config::files;
+use protocol::wire::{Digest, OrgId};
+use services::control_dir::tokens::{self, Holder, Tokens};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use super::service::print;
 use super::settings::Settings;
 use super::verify::read_keys;
-use crate::operator::trust;
-use crate::wire::Digest;
+use protocol::wire::Digest;
+use services::control_dir::trust;
 
 #[derive(clap::Args)]
 pub struct Args {

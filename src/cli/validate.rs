@@ -7,11 +7,11 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use super::serve::ConfigArgs;
-use crate::config::Config;
-use crate::host::runtime::resolve_source;
-use crate::policy::manifest::{Manifest, Mount};
-use crate::policy::mistake::Mistake;
-use crate::policy::syscalls::{self, SyscallList};
+use config::Config;
+use policy::manifest::{Manifest, Mount};
+use policy::mistake::Mistake;
+use policy::syscalls::{self, SyscallList};
+use sandbox::host::runtime::resolve_source;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,8 +33,8 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
             check_file(&folder.join(syscalls::file_name(profile)), SyscallList::parse)?;
         }
     }
-    crate::gateway::check_profiles(&config.gateway, &manifest)?;
-    crate::ledger::parse_location(&config.gateway).context("gateway.ledger")?;
+    services::gateway::check_profiles(&config.gateway, &manifest)?;
+    services::ledger::parse_location(&config.gateway).context("gateway.ledger")?;
     println!("valid: manifest {}", manifest.hash);
     Ok(ExitCode::SUCCESS)
 }

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::Context;
 use serde_json::Value;
 
-use crate::policy::manifest::Manifest;
-use crate::verify::{self, Expected, Pin, Received, Rejection, TrustedKeys, Verifier};
-use crate::wire::{Chunk, Digest, Dispatch, OperationResult, Submitted};
+use policy::manifest::Manifest;
+use protocol::verify::{self, Expected, Pin, Received, Rejection, TrustedKeys, Verifier};
+use protocol::wire::{Chunk, Digest, Dispatch, OperationResult, Submitted};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -89,7 +89,7 @@ fn check(
     dispatch: Option<&Submitted>,
     signed_part: bool,
 ) -> Result<OperationResult, Rejection> {
-    let (received, last) = take_chunks(crate::wire::json::without_bom(document));
+    let (received, last) = take_chunks(protocol::wire::json::without_bom(document));
     let received = received.map(Received::finish);
     let expected = dispatch.map(Expected::dispatch).unwrap_or_default();
     let expected = received.as_ref().map_or(expected, |received| expected.received(received));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::settings::{Settings, set};
-use crate::edge::listen::run_service;
+use services::forwarding::listen::run_service;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,5 +40,5 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     set(&mut config.worker.tls_cert, args.tls_cert);
     set(&mut config.worker.tls_key, args.tls_key);
     super::logging::start();
-    run_service(crate::worker::serve(&config)).map(|()| ExitCode::SUCCESS)
+    run_service(services::worker::serve(&config)).map(|()| ExitCode::SUCCESS)
 }

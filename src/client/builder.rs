@@ -11,8 +11,8 @@ use super::transport::{Endpoint, Transport};
 use super::trust::{KeySource, Trust};
 use super::turn::Turns;
 use super::{Client, Error, Shared, nothing_listens, pinning};
-use crate::verify::{TrustedKeys, Verifier};
-use crate::wire::DEFAULT_SOCKET;
+use protocol::verify::{TrustedKeys, Verifier};
+use protocol::wire::DEFAULT_SOCKET;
 
 const SOCKET_VARIABLE: &str = "HUMANWORK_SANDBOX_SUPERVISOR_SOCK";
 const BINARY_VARIABLE: &str = "SANDBOX_SUPERVISOR_BIN";

@@ -1,8 +1,8 @@
 //! All that can go wrong, with a variant for each status but `ok`.
 
 use super::{Outcome, TransportError};
-use crate::verify::Rejection;
-use crate::wire::{ApiError, ErrorCode, Invalid, Status};
+use protocol::verify::Rejection;
+use protocol::wire::{ApiError, ErrorCode, Invalid, Status};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

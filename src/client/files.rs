@@ -13,7 +13,7 @@ use tokio_util::io::ReaderStream;
 
 use super::transport::{escaped, next_piece, streamed, whole};
 use super::{Client, Error, typed};
-use crate::wire::{Artifact, ArtifactList, ArtifactPath, Digest, Hasher, ListOptions, Node, OpId, UploadOptions};
+use protocol::wire::{Artifact, ArtifactList, ArtifactPath, Digest, Hasher, ListOptions, Node, OpId, UploadOptions};
 
 const PIECE_BYTES: usize = 128 << 10;
 

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use super::outcome::in_payload;
-use crate::wire::{
+use protocol::wire::{
     Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, Reason, SandboxPath, Skipped,
 };
 
@@ -190,7 +190,8 @@ fn offline(result: &OperationResult, stderr: &str) -> Option<String> {
 
 /// Puts a caller's own names in place of the protocol's. Quoted text is a program's or a user's, and what is called
 /// the profile's is a key of the manifest, so both stay.
-pub(crate) fn respell(text: &str, names: &[(&str, &str)]) -> String {
+#[doc(hidden)]
+pub fn respell(text: &str, names: &[(&str, &str)]) -> String {
     let respelled = |part: &str| {
         names.iter().fold(part.to_owned(), |part, (field, own)| {
             part.replace(field, own).replace(&format!("profile's {own}"), &format!("profile's {field}"))

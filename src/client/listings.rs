@@ -1,7 +1,7 @@
 //! The lists of stored runs and of operations.
 
 use super::{Client, Error};
-use crate::wire::{OpList, OpListOptions, OrgId, RunList, RunListOptions};
+use protocol::wire::{OpList, OpListOptions, OrgId, RunList, RunListOptions};
 
 fn with_query(route: &str, options: &impl serde::Serialize) -> String {
     format!("{route}?{}", serde_urlencoded::to_string(options).expect("the options are plain values"))

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Hint;
-use crate::wire::{Artifact, Node, OperationResult, PARTIAL_FOLDER};
+use protocol::wire::{Artifact, Node, OperationResult, PARTIAL_FOLDER};
 
 /// A result that has verified, unless the client was told not to verify. It dereferences to the result.
 #[derive(Clone, Debug)]

@@ -1,12 +1,13 @@
 //! The rest of a stream that passed its cap, which `onOutputCap: "store"` leaves in the run.
 
 use super::{Download, Error, Files};
-use crate::wire::{
+use protocol::wire::{
     ApiError, Artifact, Dispatch, Encoding, ErrorCode, OVERFLOW_FOLDER, OnOutputCap, OperationResult, Stream,
 };
 
 /// The artifacts that continue a result's streams.
-pub(crate) fn overflow_of(result: &OperationResult) -> Vec<(Stream, Artifact)> {
+#[doc(hidden)]
+pub fn overflow_of(result: &OperationResult) -> Vec<(Stream, Artifact)> {
     let stored = |(stream, name)| {
         let path = format!("{OVERFLOW_FOLDER}/{}/{name}", result.id);
         Some((stream, result.artifacts.iter().find(|file| file.path.as_str() == path)?.clone()))

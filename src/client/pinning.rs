@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::transport::Endpoint;
 use super::{Error, fresh_name};
-use crate::verify::TrustedKeys;
+use protocol::verify::TrustedKeys;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Client, Error};
-use crate::wire::ProfileView;
+use protocol::wire::ProfileView;
 
 /// How long a manifest is used to resolve names before it is fetched again.
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -24,7 +24,8 @@ pub(super) struct Profiles {
 }
 
 impl Client {
-    pub(crate) async fn recent_profile(&self, name: &str) -> Result<Option<Arc<ProfileView>>, Error> {
+    #[doc(hidden)]
+    pub async fn recent_profile(&self, name: &str) -> Result<Option<Arc<ProfileView>>, Error> {
         let mut held = self.0.profiles.lock().await;
         let Profiles { profiles, parsed, .. } = match &mut *held {
             Some(recent) if recent.fetched.elapsed() < LIFETIME => recent,

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::hints::find_approved;
 use super::transport::{run_route, whole};
 use super::{Client, Error, Files, Outcome, fresh_name, to_json, typed};
-use crate::wire::{
+use protocol::wire::{
     BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OnOutputCap, OpKey, Operation, ProfileView, RunExpiry,
     RunKey, RunUsage, SandboxPath,
 };
@@ -155,7 +155,8 @@ fn resolve(
 }
 
 /// `path` as seen from `folder`, in lexical normal form.
-pub(crate) fn normal_path(folder: &str, path: &str) -> String {
+#[doc(hidden)]
+pub fn normal_path(folder: &str, path: &str) -> String {
     let mut names = Vec::new();
     for name in folder.split('/').filter(|_| !path.starts_with('/')).chain(path.split('/')) {
         match name {

@@ -10,8 +10,8 @@ use super::hints::STDERR_TAIL_BYTES;
 use super::overflow::Overflow;
 use super::transport::{Lines, TransportError};
 use super::{ANSWER_MAX_BYTES, Client, Error, Outcome, carried_result, complaints_of, result_in};
-use crate::verify::{self, Expected, Received, ReceivedHashes};
-use crate::wire::{Chunk, NDJSON, OperationResult, Stream, Submitted};
+use protocol::verify::{self, Expected, Received, ReceivedHashes};
+use protocol::wire::{Chunk, NDJSON, OperationResult, Stream, Submitted};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]

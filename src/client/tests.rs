@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use super::transport::Endpoint;
 use super::*;
-use crate::verify::TrustedKeys;
-use crate::verify::tests::fixture::{self, denied, key, patched, public_pem, result_for, sign};
-use crate::wire::{ErrorCode, Readiness, Stream};
+use crate::fixture::{self, denied, key, patched, public_pem, result_for, sign};
+use protocol::verify::TrustedKeys;
+use protocol::wire::{ErrorCode, Readiness, Stream};
 
 fn sent() -> Dispatch {
     Dispatch::parse(fixture::dispatch().to_string().as_bytes()).unwrap().dispatch

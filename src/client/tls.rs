@@ -17,7 +17,7 @@ pub fn roots(authorities: Option<&[u8]>) -> Result<rustls::RootCertStore, String
     use rustls::pki_types::pem::PemObject;
 
     let certificates = match authorities {
-        Some(pem) => CertificateDer::pem_slice_iter(crate::wire::json::without_bom(pem))
+        Some(pem) => CertificateDer::pem_slice_iter(protocol::wire::json::without_bom(pem))
             .collect::<Result<_, _>>()
             .map_err(|error| format!("the certificate authorities are not PEM: {error}"))?,
         None => rustls_native_certs::load_native_certs().certs,

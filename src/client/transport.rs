@@ -21,7 +21,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
-use crate::wire::{ArtifactPath, RunKey};
+use protocol::wire::{ArtifactPath, RunKey};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' default of ten seconds, so that a request does not meet a closing connection.
@@ -29,31 +29,38 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const BUFFER_MAX_BYTES: usize = 128 << 10;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+#[doc(hidden)]
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// A request's body. Any `http_body::Body` becomes one with `.map_err(Into::into).boxed_unsync()`.
-pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
+#[doc(hidden)]
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
-pub(crate) fn whole(bytes: impl Into<Bytes>) -> Body {
+#[doc(hidden)]
+pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(Into::into).boxed_unsync()
 }
 
-pub(crate) fn streamed<E: Into<BoxError>>(pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static) -> Body {
+#[doc(hidden)]
+pub fn streamed<E: Into<BoxError>>(pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static) -> Body {
     StreamBody::new(pieces.map_ok(Frame::data).map_err(|error| error.into())).boxed_unsync()
 }
 
 /// `/v1/sandbox/runs/{org}/{run}`.
-pub(crate) fn run_route(run: &RunKey) -> String {
+#[doc(hidden)]
+pub fn run_route(run: &RunKey) -> String {
     format!("/v1/sandbox/runs/{}/{}", run.org, run.run)
 }
 
 /// A file's path as a part of a route.
-pub(crate) fn escaped(path: &ArtifactPath) -> impl fmt::Display {
+#[doc(hidden)]
+pub fn escaped(path: &ArtifactPath) -> impl fmt::Display {
     utf8_percent_encode(path.as_str(), ESCAPED)
 }
 
 /// Where a service listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Endpoint {
+#[doc(hidden)]
+pub enum Endpoint {
     Unix(PathBuf),
     /// `prefix` is the URL's path, without a final slash.
     Tcp {
@@ -66,7 +73,8 @@ pub(crate) enum Endpoint {
 
 impl Endpoint {
     /// Reads `http[s]://HOST[:PORT][/PREFIX]`. The error does not quote it, because it may hold a password.
-    pub(crate) fn from_url(url: &str) -> Result<Self, &'static str> {
+    #[doc(hidden)]
+    pub fn from_url(url: &str) -> Result<Self, &'static str> {
         const FORM: &str = "the URL must have the form http://HOST[:PORT] or https://HOST[:PORT]";
         let uri: Uri = url.parse().map_err(|_| FORM)?;
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
@@ -119,7 +127,8 @@ impl TransportError {
         self.sent
     }
 
-    pub(crate) fn broken(error: &(dyn std::error::Error + 'static)) -> Self {
+    #[doc(hidden)]
+    pub fn broken(error: &(dyn std::error::Error + 'static)) -> Self {
         Self {
             message: format!("the answer broke off, as the service or the connection went away: {}", root_cause(error)),
             sent: true,
@@ -133,7 +142,8 @@ fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
 
 /// A pool of connections to one endpoint. Clones share it.
 #[derive(Clone)]
-pub(crate) struct Transport {
+#[doc(hidden)]
+pub struct Transport {
     endpoint: Arc<Endpoint>,
     authorization: Option<HeaderValue>,
     pool: legacy::Client<Connector, Body>,
@@ -141,7 +151,8 @@ pub(crate) struct Transport {
 
 impl Transport {
     /// `authorities` is PEM that takes the place of the system's certificate authorities.
-    pub(crate) fn new(endpoint: Endpoint, token: Option<&str>, authorities: Option<&[u8]>) -> Result<Self, String> {
+    #[doc(hidden)]
+    pub fn new(endpoint: Endpoint, token: Option<&str>, authorities: Option<&[u8]>) -> Result<Self, String> {
         let tls = matches!(endpoint, Endpoint::Tcp { tls: true, .. }).then(|| super::tls::Tls::new(authorities));
         let endpoint = Arc::new(endpoint);
         let pool = legacy::Client::builder(TokioExecutor::new())
@@ -153,13 +164,15 @@ impl Transport {
     }
 
     /// A request for `route`, a path with any query, that carries the token.
-    pub(crate) fn request(&self, method: Method, route: &str) -> http::request::Builder {
+    #[doc(hidden)]
+    pub fn request(&self, method: Method, route: &str) -> http::request::Builder {
         let request = Request::builder().method(method).uri(self.endpoint.base() + route);
         self.authorization.iter().fold(request, |request, token| request.header(header::AUTHORIZATION, token))
     }
 
     /// Returns when the answer's head has arrived. There is no deadline: wrap the call in one.
-    pub(crate) async fn send(
+    #[doc(hidden)]
+    pub async fn send(
         &self,
         request: http::request::Builder,
         body: Body,
@@ -184,7 +197,8 @@ fn bearer(token: &str) -> Result<HeaderValue, String> {
 }
 
 /// Reads a whole answer of at most `max_bytes`.
-pub(crate) async fn read_whole(body: Incoming, max_bytes: usize) -> Result<Bytes, TransportError> {
+#[doc(hidden)]
+pub async fn read_whole(body: Incoming, max_bytes: usize) -> Result<Bytes, TransportError> {
     let collected = Limited::new(body, max_bytes).collect().await;
     collected.map(http_body_util::Collected::to_bytes).map_err(|error| TransportError::broken(&*error))
 }
@@ -200,7 +214,8 @@ pub(crate) async fn next_piece(body: &mut Incoming) -> Result<Option<Bytes>, Tra
 }
 
 /// Splits a streamed answer into lines, and holds no more than one.
-pub(crate) struct Lines {
+#[doc(hidden)]
+pub struct Lines {
     body: Incoming,
     unread: Bytes,
     line: Vec<u8>,
@@ -208,12 +223,14 @@ pub(crate) struct Lines {
 }
 
 impl Lines {
-    pub(crate) fn new(body: Incoming, line_max_bytes: usize) -> Self {
+    #[doc(hidden)]
+    pub fn new(body: Incoming, line_max_bytes: usize) -> Self {
         Self { body, unread: Bytes::new(), line: Vec::new(), line_max_bytes }
     }
 
     /// The next line that is not blank, without its end. Dropping the future loses nothing.
-    pub(crate) async fn next(&mut self) -> Result<Option<Vec<u8>>, TransportError> {
+    #[doc(hidden)]
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>, TransportError> {
         loop {
             let end = self.unread.iter().position(|&byte| byte == b'\n');
             self.line.extend_from_slice(&self.unread.split_to(end.map_or(self.unread.len(), |end| end + 1)));

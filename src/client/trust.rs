@@ -7,8 +7,8 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 
 use super::{Client, Error, pinning};
-use crate::verify::{Expected, Rule, TrustedKeys, Verifier};
-use crate::wire::OperationResult;
+use protocol::verify::{Expected, Rule, TrustedKeys, Verifier};
+use protocol::wire::OperationResult;
 
 pub enum KeySource {
     Given,

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Error;
-use crate::wire::{ApiError, ErrorCode, OpKey};
+use protocol::wire::{ApiError, ErrorCode, OpKey};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::policy::egress::Target;
-use crate::policy::mistake::{Mistake, require};
+use policy::egress::Target;
+use policy::mistake::{Mistake, require};
 
 pub const DEFAULT_PROXY_SOCKET: &str = "/run/sandbox-supervisor-proxy/proxy.sock";
 

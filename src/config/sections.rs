@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 
-use crate::policy::mistake::{Mistake, require};
-use crate::wire::Digest;
+use policy::mistake::{Mistake, require};
+use protocol::wire::Digest;
 
 const GIB: u64 = 1 << 30;
 
@@ -84,7 +84,7 @@ impl Admission {
     pub(super) fn validate(&self) -> Result<(), Mistake> {
         require((1..=4096).contains(&self.max_concurrent), "admission.maxConcurrent", "must be from 1 to 4096")?;
         require(self.max_queued <= 65_536, "admission.maxQueued", "must be at most 65536")?;
-        let fits_one = (crate::wire::BODY_MAX_BYTES..=u32::MAX as usize).contains(&self.max_request_bytes);
+        let fits_one = (protocol::wire::BODY_MAX_BYTES..=u32::MAX as usize).contains(&self.max_request_bytes);
         require(fits_one, "admission.maxRequestBytes", "must be from 8 MiB, the largest dispatch, to 4 GiB")?;
         require(self.result_disk_bytes >= 1 << 20, "admission.resultDiskBytes", "must be at least 1 MiB")?;
         require(self.drain_seconds <= 86_400, "admission.drainSeconds", "must be at most 86400")?;

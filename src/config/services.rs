@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::policy::mistake::{Mistake, require};
-use crate::wire::{BODY_MAX_BYTES, DEFAULT_PROFILE, OrgId, check_id};
+use policy::mistake::{Mistake, require};
+use protocol::wire::{BODY_MAX_BYTES, DEFAULT_PROFILE, OrgId, check_id};
 
 pub const DEFAULT_CONTROL_DIR: &str = "/var/lib/sandbox-control";
 const DEFAULT_LEDGER: &str = "/var/lib/sandbox-gateway/ledger.sqlite";
@@ -168,7 +168,7 @@ pub struct Allowance {
 
 #[cfg(test)]
 mod tests {
-    use crate::config::Config;
+    use crate::Config;
 
     #[test]
     fn an_org_inherits_what_its_table_leaves_out() {

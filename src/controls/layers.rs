@@ -36,13 +36,13 @@ impl Layer {
     }
 }
 
-#[cfg(feature = "controls")]
+#[cfg(feature = "enabled")]
 fn named() -> &'static str {
     static NAMED: std::sync::OnceLock<String> = std::sync::OnceLock::new();
     NAMED.get_or_init(|| std::env::var("SANDBOX_SUPERVISOR_WITHOUT").unwrap_or_default())
 }
 
-#[cfg(not(feature = "controls"))]
+#[cfg(not(feature = "enabled"))]
 fn named() -> &'static str {
     ""
 }
@@ -57,7 +57,7 @@ pub fn without(layer: Layer) -> bool {
 }
 
 /// `selftest` then runs the probe as its own child.
-#[cfg(feature = "controls")]
+#[cfg(feature = "enabled")]
 pub fn without_sandbox() -> bool {
     named().eq_ignore_ascii_case("sandbox")
 }

@@ -20,7 +20,7 @@ use tokio_util::io::StreamReader;
 use super::registry::Known;
 use super::spool::Spool;
 use super::{Daemon, to_json};
-use crate::wire::{ApiError, Chunk, Encoding, ErrorCode, NDJSON, Stream};
+use protocol::wire::{ApiError, Chunk, Encoding, ErrorCode, NDJSON, Stream};
 
 const JSON: &str = "application/json";
 

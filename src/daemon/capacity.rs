@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::config::Config;
-use crate::host::load::{Demand, Load, Share};
-use crate::http::holding;
-use crate::policy::admission::Admitted;
-use crate::wire::{ApiError, ErrorCode};
+use config::Config;
+use policy::admission::Admitted;
+use protocol::wire::{ApiError, ErrorCode};
+use sandbox::host::load::{Demand, Load, Share};
+use server::holding;
 
 /// A repeat holds its connection until the operation ends, even if its caller has left.
 const WAITING_REPEATS_MAX: usize = 1024;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::config::Config;
-use crate::policy::admission::Admitted;
-use crate::sandbox::Services;
-use crate::store::Store;
-use crate::wire::{Check, OrgId};
+use crate::operation::Services;
+use config::Config;
+use policy::admission::Admitted;
+use protocol::wire::{Check, OrgId};
+use store::Store;
 
 const CHECK: &str = "diskRoom";
 const FIX: &str = "delete runs, which `sandbox-supervisor runs` lists; or enlarge the disk or disk.imageBytes; or, \

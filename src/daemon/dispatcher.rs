@@ -13,11 +13,14 @@ use super::disk::Berth;
 use super::registry::{Live, Registered};
 use super::{Daemon, to_json};
 use crate::evidence::{Outcome, Subject};
-use crate::host::network::Unavailable;
-use crate::policy::admission::{self, Admitted, Verdict};
-use crate::sandbox::{self, Forward, Interruption, Job, Paused, Phase, Timings, Watchdog};
-use crate::store::{Hold, StateLease};
-use crate::wire::{ApiError, Dispatch, ErrorCode, Network, Reason, Submitted};
+use crate::metrics::{Phase, Timings};
+use crate::operation::{self, Job};
+use policy::admission::{self, Admitted, Verdict};
+use protocol::wire::{ApiError, Dispatch, ErrorCode, Network, Reason, Submitted};
+use sandbox::Parked;
+use sandbox::command::{Forward, Interruption, Watchdog};
+use sandbox::host::network::Unavailable;
+use store::{Hold, StateLease};
 
 /// What an admitted dispatch holds while it waits.
 struct Ticket {
@@ -38,7 +41,7 @@ impl Daemon {
         is_streamed: bool,
         memory: Option<OwnedSemaphorePermit>,
     ) -> Result<Answer, ApiError> {
-        crate::controls::arm();
+        controls::arm();
         let are_assets_intact = self.host.assets.are_intact();
         if self.readiness.obstacle().is_some() || !are_assets_intact {
             self.refresh_readiness().await;
@@ -153,9 +156,9 @@ impl Daemon {
         }
         self.services.store.begin(&hold, &run, dispatch.run_expire_seconds);
         let (parked, in_use) = self.pool.take(job.can_start_warm(&self.services).then_some(&job.admitted.kind));
-        let parked = parked.filter(Paused::is_current);
+        let parked = parked.filter(Parked::is_current);
         self.metrics.count_start(parked.is_some());
-        let operate = AssertUnwindSafe(|| sandbox::operate(&self.services, &job, parked, forward, &mut timings));
+        let operate = AssertUnwindSafe(|| operation::operate(&self.services, &job, parked, forward, &mut timings));
         let (outcome, remains) = catch_unwind(operate).unwrap_or_else(|_| (after_panic(), None));
         self.services.store.unpin_inputs(&live.key);
         self.services.store.touch(&run);

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::evidence::Subject;
-use crate::wire::OpKey;
+use protocol::wire::OpKey;
 
 const REPEAT_WINDOW: Duration = Duration::from_secs(600);
 /// A segment takes records for its first 15 seconds, while it can still keep them for the whole window.
@@ -242,7 +242,7 @@ impl Journal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::{Digest, Network};
+    use protocol::wire::{Digest, Network};
 
     fn subject(id: &str) -> Subject {
         Subject {

@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use super::Daemon;
 use super::registry::Live;
 use super::routes::off_thread;
-use crate::http::query;
-use crate::wire::{
+use protocol::wire::{
     ApiError, FAILURES_LISTED_MAX, OpFailure, OpList, OpListOptions, OpState, OpSummary, OperationResult, OrgId,
     Reason, RunList, RunListOptions, Status,
 };
+use server::query;
 
 /// Of all orgs together.
 const FAILURES_KEPT_MAX: usize = 2000;

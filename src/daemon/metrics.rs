@@ -1,6 +1,7 @@
 //! `/metrics`. No label holds a name that a caller chose.
 
 use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -8,10 +9,39 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::sandbox::Timings;
-use crate::wire::{OperationResult, Reason};
+use protocol::wire::{OperationResult, Reason};
 
 type Labels<const COUNT: usize> = [(&'static str, String); COUNT];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    Queue,
+    /// Next to nothing for a sandbox that was parked.
+    Build,
+    Gate,
+    Run,
+    Reap,
+    Collect,
+    Cleanup,
+    Commit,
+    Sign,
+}
+
+pub struct Timings {
+    pub phases: Vec<(Phase, Duration)>,
+    last: Instant,
+}
+
+impl Timings {
+    pub fn after_queue(queued: Duration) -> Self {
+        Self { phases: vec![(Phase::Queue, queued)], last: Instant::now() }
+    }
+
+    pub fn finished(&mut self, phase: Phase) {
+        let now = Instant::now();
+        self.phases.push((phase, now - std::mem::replace(&mut self.last, now)));
+    }
+}
 
 pub struct Metrics {
     operations: Family<Labels<2>, Counter>,

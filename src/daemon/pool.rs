@@ -10,15 +10,16 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
 use super::shares::{Level, Step, next_step};
-use crate::config::{self, Config};
-use crate::policy::admission::Kind;
-use crate::policy::manifest::Handler;
-use crate::sandbox::{Paused, Services};
-use crate::wire::DEFAULT_PROFILE;
+use crate::operation::Services;
+use config::Config;
+use policy::admission::Kind;
+use policy::manifest::Handler;
+use protocol::wire::DEFAULT_PROFILE;
+use sandbox::Parked;
 
 /// The parked sandboxes of one kind.
 struct Shelf {
-    parked: VecDeque<Paused>,
+    parked: VecDeque<Parked>,
     /// Grows by one with each start that found the shelf empty, and falls to `floor` when it is idle.
     wanted: usize,
     floor: usize,
@@ -36,7 +37,7 @@ struct Stock {
 
 enum Chore {
     Build(Kind),
-    Discard(Box<Paused>),
+    Discard(Box<Parked>),
     Rest(Option<Duration>),
     Quit,
 }
@@ -96,7 +97,7 @@ impl Pool {
     }
 
     /// A parked sandbox of `kind`, if there is one. Without a kind the operation starts cold.
-    pub fn take(&self, kind: Option<&Kind>) -> (Option<Paused>, InUse<'_>) {
+    pub fn take(&self, kind: Option<&Kind>) -> (Option<Parked>, InUse<'_>) {
         let mut stock = self.stock.lock();
         stock.running += 1;
         let taken = kind.and_then(|kind| {
@@ -106,10 +107,10 @@ impl Pool {
             let floor = twin.map_or(0, |twin| std::mem::take(&mut twin.floor));
             let shelf = stock.shelves.entry(kind.clone()).or_insert_with(empty);
             shelf.floor += floor;
-            let taken = shelf.parked.iter().position(Paused::is_alive).and_then(|index| shelf.parked.remove(index));
+            let taken = shelf.parked.iter().position(Parked::is_alive).and_then(|index| shelf.parked.remove(index));
             shelf.wanted = self.bounds.max.min(shelf.wanted + usize::from(taken.is_none())).max(shelf.floor);
             shelf.last_used = Instant::now();
-            taken.inspect(|paused| self.unwatch(paused))
+            taken.inspect(|sandbox| self.unwatch(sandbox))
         });
         // In a burst the refill cannot wait for this operation to end.
         if taken.is_none() || stock.running > 1 {
@@ -135,8 +136,8 @@ impl Pool {
         let _ = keeper.map(JoinHandle::join);
     }
 
-    fn unwatch(&self, paused: &Paused) {
-        let _ = self.events.delete(paused.liveness());
+    fn unwatch(&self, sandbox: &Parked) {
+        let _ = self.events.delete(sandbox.liveness());
     }
 
     fn keep(&self) {
@@ -146,9 +147,9 @@ impl Pool {
             let chore = self.next_chore(&mut self.stock.lock(), are_assets_intact);
             match chore {
                 Chore::Build(kind) => self.park(&kind),
-                Chore::Discard(paused) => {
-                    self.unwatch(&paused);
-                    self.stock.lock().is_halted |= !paused.discard();
+                Chore::Discard(sandbox) => {
+                    self.unwatch(&sandbox);
+                    self.stock.lock().is_halted |= !sandbox.discard();
                 }
                 Chore::Rest(patience) => {
                     let patience = patience.map(|patience| patience + Duration::from_millis(1));
@@ -162,12 +163,12 @@ impl Pool {
 
     fn park(&self, kind: &Kind) {
         let built = self.services.builder.build(kind, None).map_err(|unbuilt| unbuilt.error);
-        let watched = built.and_then(|paused| {
-            Ok(self.events.add(paused.liveness(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map(|()| paused)?)
+        let watched = built.and_then(|sandbox| {
+            Ok(self.events.add(sandbox.liveness(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map(|()| sandbox)?)
         });
         let mut stock = self.stock.lock();
         match (watched, stock.shelves.get_mut(kind)) {
-            (Ok(paused), Some(shelf)) => shelf.parked.push_back(paused),
+            (Ok(sandbox), Some(shelf)) => shelf.parked.push_back(sandbox),
             (Ok(_), None) => {}
             (Err(error), _) => {
                 tracing::warn!(error = format!("{error:#}"), profile = kind.profile, "cannot park a sandbox");
@@ -185,17 +186,17 @@ impl Pool {
         for (_, shelf) in shelves.iter_mut().filter(|(_, shelf)| shelf.last_used.elapsed() >= idle_after) {
             shelf.wanted = shelf.floor;
         }
-        let dead = |shelf: &Shelf| shelf.parked.iter().position(|paused| !paused.is_alive());
-        if let Some(paused) = shelves.iter_mut().find_map(|(_, shelf)| shelf.parked.remove(dead(shelf)?)) {
-            return Chore::Discard(Box::new(paused));
+        let dead = |shelf: &Shelf| shelf.parked.iter().position(|sandbox| !sandbox.is_alive());
+        if let Some(sandbox) = shelves.iter_mut().find_map(|(_, shelf)| shelf.parked.remove(dead(shelf)?)) {
+            return Chore::Discard(Box::new(sandbox));
         }
         let levels: Vec<_> =
             shelves.iter().map(|(_, shelf)| Level { parked: shelf.parked.len(), wanted: shelf.wanted }).collect();
         let step = next_step(room, &levels);
         if let Some(Step::Discard(index)) = step
-            && let Some(paused) = shelves[index].1.parked.pop_front()
+            && let Some(sandbox) = shelves[index].1.parked.pop_front()
         {
-            return Chore::Discard(Box::new(paused));
+            return Chore::Discard(Box::new(sandbox));
         }
         let busy = shelves.iter().filter(|(_, shelf)| shelf.wanted > shelf.floor);
         match step {

@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use parking_lot::Mutex;
 
-use crate::build_info;
-use crate::config::Config;
-use crate::host::readiness::sysctls;
-use crate::host::{Host, Purpose, readiness};
-use crate::sandbox::{Builder, trial};
-use crate::wire::{self, Check, Health};
+use config::Config;
+use protocol::wire::{self, Check, Health};
+use sandbox::host::readiness::sysctls;
+use sandbox::host::{Host, Purpose, readiness};
+use sandbox::{Builder, trial};
 
 /// A proof costs one sandbox, so a flood of health requests shares one.
 const PROOF_LIFE: Duration = Duration::from_secs(1);

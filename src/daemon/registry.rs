@@ -13,8 +13,8 @@ use tokio::sync::Notify;
 use super::journal::Place;
 use super::room::{Account, Charge, Room};
 use super::spool::{Spool, SpoolFile};
-use crate::sandbox::{Control, Interruption};
-use crate::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey, RunKey};
+use protocol::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey, RunKey};
+use sandbox::command::{Control, Interruption};
 
 const EARLY_CANCEL_WINDOW: Duration = Duration::from_secs(60);
 const EARLY_CANCELS_MAX: usize = 65_536;

@@ -15,11 +15,11 @@ use super::registry::{Beside, Known, Live, Registry};
 use super::room::{Account, Charge, Room};
 use super::spool::{SPOOL_EXTENSION, Spool, SpoolFile, Writer, Written};
 use super::to_json;
-use crate::config::Admission;
 use crate::evidence::{Outcome, Subject, Witness};
-use crate::policy::admission::Verdict;
-use crate::sandbox::Forward;
-use crate::wire::{Reason, RunKey};
+use config::Admission;
+use policy::admission::Verdict;
+use protocol::wire::{Reason, RunKey};
+use sandbox::command::Forward;
 
 pub struct Results {
     pub registry: Arc<Registry>,

@@ -17,11 +17,11 @@ use serde_json::json;
 
 use super::registry::Known;
 use super::{Daemon, disk, files, listings, to_json};
-use crate::http::{self, Params};
-use crate::sandbox::Interruption;
-use crate::wire::{
+use protocol::wire::{
     self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, OpId, OpKey, OpState,
 };
+use sandbox::command::Interruption;
+use server::Params;
 
 const JSON: &str = "application/json";
 const CANCEL_BODY_MAX_BYTES: usize = 64 << 10;
@@ -41,9 +41,9 @@ pub fn router(daemon: &Arc<Daemon>) -> Router {
         .route("/v1/sandbox/health", get(health))
         .route("/v1/sandbox/manifest", get(manifest))
         .route("/v1/sandbox/keys", get(async |State(daemon): Shared| Json(daemon.keys.clone())))
-        .route("/v1/sandbox/openapi.json", get(async || Json(crate::wire::openapi())))
+        .route("/v1/sandbox/openapi.json", get(async || Json(protocol::wire::openapi())))
         .route("/metrics", get(render_metrics));
-    http::with_fallbacks(
+    server::with_fallbacks(
         own.with_state(Arc::clone(daemon))
             .merge(files::routes(Arc::clone(&daemon.services.store), Arc::clone(&daemon.results))),
     )
@@ -73,21 +73,21 @@ impl Daemon {
 async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
     let mut memory = None;
     let reserve = |bytes| daemon.capacity.reserve_request(&mut memory, bytes);
-    let body = http::read_body_within(body, BODY_MAX_BYTES, daemon.request_timeout(), reserve).await?;
+    let body = server::read_body_within(body, BODY_MAX_BYTES, daemon.request_timeout(), reserve).await?;
     let submitted = if body.len() <= INLINE_PARSE_MAX_BYTES {
         Dispatch::parse(&body)
     } else {
         off_thread(move || Dispatch::parse(&body)).await?
     }?;
 
-    let is_streamed = http::wants_stream(&headers);
+    let is_streamed = server::wants_stream(&headers);
     let answer = daemon.submit(submitted, is_streamed, memory).await?;
     Ok(if is_streamed { answer.streamed() } else { answer.whole().await })
 }
 
 async fn cancel(State(daemon): Shared, params: Params, body: Body) -> Result<Json<CancelAnswer>, ApiError> {
     let id: OpId = params.get("id")?;
-    let scope = CancelScope::parse(&http::read_body(body, CANCEL_BODY_MAX_BYTES, daemon.request_timeout()).await?)?;
+    let scope = CancelScope::parse(&server::read_body(body, CANCEL_BODY_MAX_BYTES, daemon.request_timeout()).await?)?;
     let state = match daemon.registry.find_to_cancel(&id, &scope, Instant::now())? {
         None => CancelState::Unknown,
         Some(Known::Live(live)) if live.interrupt(Interruption::Cancel) => CancelState::Cancelled,
@@ -106,7 +106,7 @@ async fn progress(State(daemon): Shared, params: Params, headers: HeaderMap) -> 
     let key = OpKey::new(params.run()?, params.get("id")?);
     let unknown = || ApiError::new(ErrorCode::NotFound, "this run has had no such operation in the last ten minutes");
     let (state, result) = match daemon.registry.find(&key, Instant::now()).ok_or_else(unknown)? {
-        known if http::wants_stream(&headers) => return Ok(daemon.answer_again(known).await?.streamed()),
+        known if server::wants_stream(&headers) => return Ok(daemon.answer_again(known).await?.streamed()),
         Known::Live(live) => (if live.has_started() { OpState::Running } else { OpState::Queued }, Bytes::from("null")),
         finished => (OpState::Finished, daemon.answer_again(finished).await?.spool.result().await),
     };
@@ -162,5 +162,5 @@ async fn render_metrics(State(daemon): Shared) -> Result<Response, ApiError> {
             ("disk_low", "Whether the store or one org's share of it is nearly full", is_low.into()),
         ]))
     });
-    Ok(http::metrics_response(&registry.await??))
+    Ok(server::metrics_response(&registry.await??))
 }

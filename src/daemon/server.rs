@@ -16,11 +16,11 @@ use tokio::time::{sleep, timeout};
 
 use super::socket::{self, Socket};
 use super::{Daemon, routes};
-use crate::config::Config;
-use crate::sandbox::Interruption;
-use crate::store::Store;
-use crate::sys::memory;
-use crate::wire::{ApiError, ErrorCode, Submitted};
+use config::Config;
+use protocol::wire::{ApiError, ErrorCode, Submitted};
+use sandbox::command::Interruption;
+use store::Store;
+use sys::memory;
 
 const CONNECTIONS_MAX: usize = 8192;
 /// For file transfers and health, beside one for each running operation.
@@ -157,7 +157,7 @@ async fn accept_all(daemon: &Arc<Daemon>, socket: &Socket, connections: &Gracefu
         match socket.listener.accept().await {
             Ok((peer, _)) => {
                 let router = if socket.admits(&peer) { served.clone() } else { refused.clone() };
-                let connection = crate::http::serve_connection(peer, router, head_timeout, connections.watcher());
+                let connection = server::serve_connection(peer, router, head_timeout, connections.watcher());
                 tokio::spawn(async move { (connection.await, place) });
             }
             Err(error) => {

@@ -11,7 +11,7 @@ use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::{Group, geteuid};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::sys::kernel::peer_groups;
+use sys::kernel::peer_groups;
 
 pub struct Socket {
     pub listener: UnixListener,

@@ -12,8 +12,8 @@ use futures_util::{Stream, stream};
 use tokio::sync::watch;
 
 use super::room::{Account, Charge, Room};
-use crate::sandbox::{Control, Forward, Interruption};
-use crate::wire::Chunk;
+use protocol::wire::Chunk;
+use sandbox::command::{Control, Forward, Interruption};
 
 pub const SPOOL_EXTENSION: &str = "output";
 /// Lines stay in memory until they make this much, so most operations never need a file. Readers get as much at once.

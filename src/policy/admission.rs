@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::limits::ProfileLimits;
 use super::manifest::{Handler, Manifest, OperationEntry, PROBE_PATH, Profile, split_probe};
 use super::{Root, egress};
-use crate::controls::{Layer, without};
-use crate::wire::{ApiError, Dispatch, Network, Reason, SandboxPath};
+use controls::{Layer, without};
+use protocol::wire::{ApiError, Dispatch, Network, Reason, SandboxPath};
 
 /// Why an operation did not end `ok`, and what to change. The message holds no host path.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

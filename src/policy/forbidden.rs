@@ -1,6 +1,6 @@
 //! What no sandbox is shown, whatever a manifest asks.
 
-use crate::wire::is_within;
+use protocol::wire::is_within;
 
 /// Nothing at, under or around these is bound.
 const TREES: [(&str, &str); 14] = [

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Root;
 use super::mistake::{Mistake, require};
-use crate::wire::{DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Dispatch, MEMORY_MIN_BYTES, PIDS_MIN, STACK_MIN_BYTES};
+use protocol::wire::{
+    DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Dispatch, MEMORY_MIN_BYTES, PIDS_MIN, STACK_MIN_BYTES,
+};
 
 /// A multiple of every page size, so that a limit reads back as it was written.
 pub const BYTE_LIMIT_STEP: u64 = 64 << 10;

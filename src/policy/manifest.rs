@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::limits::ProfileLimits;
 use super::mistake::{Mistake, read_json};
 use super::{Root, validation};
-use crate::wire::{ArtifactPath, Digest, Network, SandboxPath};
+use protocol::wire::{ArtifactPath, Digest, Network, SandboxPath};
 
 pub const MANIFEST_VERSION: u32 = 1;
 pub const BUILT_IN_MANIFEST: &str = include_str!("../../policy/operation-manifest.json");

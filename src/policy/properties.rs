@@ -10,8 +10,7 @@ use serde_json::{Value, json};
 use super::admission::admit;
 use super::limits::BYTE_LIMIT_STEP;
 use super::manifest::{BUILT_IN_MANIFEST, Manifest, PROBE_PATH};
-use crate::wire::properties::seeded;
-use crate::wire::{Dispatch, SandboxPath, Status};
+use protocol::wire::{Dispatch, SandboxPath, Status};
 
 const PROGRAMS: [&str; 7] =
     ["/usr/bin/a", "/usr/bin/missing", "/usr/bin/sub/a", "/opt/b", "/workspace/tmp/c", "/workspace/tmpx/c", PROBE_PATH];
@@ -102,5 +101,14 @@ proptest! {
         }
         prop_assert_eq!((got.memory_max_bytes % BYTE_LIMIT_STEP, got.stack_bytes % BYTE_LIMIT_STEP), (0, 0));
         prop_assert_eq!((got.cpu_max, got.workspace_max_bytes), (most.cpu_max, most.workspace_max_bytes));
+    }
+}
+
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(5),
+        failure_persistence: None,
+        ..ProptestConfig::default()
     }
 }

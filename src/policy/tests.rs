@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::manifest::{BUILT_IN_MANIFEST, Manifest};
 use super::mistake::Mistake;
-use crate::wire::{Dispatch, protocol_schema};
+use protocol::wire::{Dispatch, protocol_schema};
 
 /// The mistake in the built-in manifest with one value changed, and the line of the file that it points at.
 fn mistake_with(pointer: &str, value: Value) -> (Mistake, String) {

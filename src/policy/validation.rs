@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::manifest::{Handler, Manifest, OperationEntry, Profile, Runtime};
 use super::mistake::{Mistake, require};
 use super::{Root, egress, forbidden};
-use crate::wire::{DEFAULT_PROFILE, Network, SandboxPath, check_id};
+use protocol::wire::{DEFAULT_PROFILE, Network, SandboxPath, check_id};
 
 /// The supervisor makes these itself, so a runtime cannot put anything at or under them.
 const RESERVED_TARGETS: [&str; 7] = ["/dev", "/etc", "/proc", "/selftest", "/sys", "/tmp", "/workspace"];

@@ -17,10 +17,10 @@ use tokio_rustls::client::TlsStream;
 
 use super::request::Request;
 use super::session::Operation;
-use crate::client::tls::client_config;
-use crate::config::ProxyConfig;
-use crate::controls::{Layer, without};
-use crate::policy::egress::{Host, Refusal, Target, check_address};
+use client::tls::client_config;
+use config::ProxyConfig;
+use controls::{Layer, without};
+use policy::egress::{Host, Refusal, Target, check_address};
 
 /// The head start that each of a name's addresses has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -135,7 +135,7 @@ impl Upstream {
         let mut headers = String::new();
         if let Some(file) = &config.upstream_credentials_file {
             let bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
-            let line = crate::wire::json::without_bom(&bytes).trim_ascii();
+            let line = protocol::wire::json::without_bom(&bytes).trim_ascii();
             ensure!(
                 line.contains(&b':') && !line.contains(&b'\n'),
                 "{} must hold one line, user:password",

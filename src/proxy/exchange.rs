@@ -13,8 +13,8 @@ use super::journal::{Journal, Traffic};
 use super::relay::{Activity, Broken, Leg, Sink, Source, discard, ends, read_head, read_line};
 use super::request::{self, Body, Request};
 use super::session::Operation;
-use crate::config::ProxyConfig;
-use crate::policy::egress::Target;
+use config::ProxyConfig;
+use policy::egress::Target;
 
 /// Closing a socket with unread bytes resets it, which can cost the client the end of an answer.
 const LINGER: Duration = Duration::from_secs(2);

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::policy::egress::Target;
-use crate::policy::egress::handoff::{ANY_HOST, RECORDS_MAX, Report, to_line};
-use crate::wire::EgressRecord;
+use policy::egress::Target;
+use policy::egress::handoff::{ANY_HOST, RECORDS_MAX, Report, to_line};
+use protocol::wire::EgressRecord;
 
 #[derive(Default)]
 pub struct Journal {

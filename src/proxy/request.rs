@@ -2,7 +2,7 @@
 
 use httparse::{EMPTY_HEADER, Header, Status};
 
-use crate::policy::egress::{Target, split_port};
+use policy::egress::{Target, split_port};
 
 const HEADERS_MAX: usize = 256;
 /// These concern the connection to the proxy. `Host` is written anew.

@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 
 use super::journal::Journal;
 use super::{ACCEPT_PAUSE, Proxy, exchange};
-use crate::policy::egress::handoff::{Grant, Hello, Report, VERSION, to_line};
+use policy::egress::handoff::{Grant, Hello, Report, VERSION, to_line};
 
 const HELLO_MAX_BYTES: u64 = 1 << 20;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use crate::host::Host;
 use crate::host::assets::Sealed;
 use crate::host::stamp::Stamp;
-use crate::plan::mounts::Source;
-use crate::plan::seccomp::{self, Arch};
-use crate::plan::{Inputs, Plan, Tools};
-use crate::policy::admission::Kind;
-use crate::policy::manifest::{OperationEntry, Profile, SeccompProfile};
-use crate::wire::is_within;
+use policy::admission::Kind;
+use policy::manifest::{OperationEntry, Profile, SeccompProfile};
+use policy::plan::mounts::Source;
+use policy::plan::seccomp::{self, Arch};
+use policy::plan::{Inputs, Plan, Tools};
+use protocol::wire::is_within;
 
 /// A runtime may mount hundreds of its folders, and none ever changes.
 const IMMUTABLE: &str = "/nix/store";
@@ -60,7 +60,7 @@ impl Builder {
         Self { host, blueprints: Mutex::default(), filters: Mutex::default() }
     }
 
-    pub(super) fn blueprint(&self, kind: &Kind, binds_state: bool) -> anyhow::Result<Arc<Blueprint>> {
+    pub(crate) fn blueprint(&self, kind: &Kind, binds_state: bool) -> anyhow::Result<Arc<Blueprint>> {
         let (mut blueprints, key) = (self.blueprints.lock(), (kind.clone(), binds_state));
         if let Some(blueprint) = blueprints.get(&key) {
             return Ok(Arc::clone(blueprint));
@@ -72,7 +72,7 @@ impl Builder {
         Ok(Arc::clone(blueprints.entry(key).or_insert(blueprint)))
     }
 
-    pub(super) fn draw(
+    pub(crate) fn draw(
         &self,
         kind: Kind,
         entry: OperationEntry,

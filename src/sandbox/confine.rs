@@ -13,12 +13,13 @@ use nix::dir::{Dir, Type};
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{Mode, fstat};
 
-use super::observe::{View, real_path};
-use crate::host::runtime::{Approved, HostRuntime};
-use crate::plan::access::{Access, Grants};
-use crate::policy::admission::{Admitted, Verdict};
-use crate::policy::manifest::{PROBE_PATH, Profile};
-use crate::wire::{Reason, SandboxPath, is_within};
+use crate::host::Host;
+use crate::host::runtime::Approved;
+use crate::observe::{View, real_path};
+use policy::admission::{Admitted, Verdict};
+use policy::manifest::{PROBE_PATH, Profile};
+use policy::plan::access::{Access, Grants};
+use protocol::wire::{Reason, SandboxPath, is_within};
 
 /// A later ABI may handle rights that ordinary programs need and that are not granted here.
 const KNOWN_ABI: u32 = 9;
@@ -99,36 +100,40 @@ impl Rules {
     }
 }
 
-/// One dispatch's `allowedExecutables`, with what they are checked against.
+/// One dispatch's `allowedExecutables`.
 pub struct Allowlist<'a> {
     pub listed: &'a [SandboxPath],
     pub program: &'a SandboxPath,
     pub admitted: &'a Admitted,
-    pub profile: &'a Profile,
-    pub approved: &'a Approved,
-    pub runtime: &'a HostRuntime,
 }
 
 impl Allowlist<'_> {
     /// Finds each file, and lets the payload execute it and its helpers. An error may be a `Verdict`.
-    pub fn apply(&self, view: &View, mut rules: Option<&mut Rules>) -> anyhow::Result<()> {
+    pub(crate) fn apply(
+        &self,
+        host: &Host,
+        profile: &Profile,
+        view: &View,
+        mut rules: Option<&mut Rules>,
+    ) -> anyhow::Result<()> {
         if self.admitted.kind.open {
             return self.find_file(view, self.program).map(drop).map_err(Into::into);
         }
+        let (runtime, approved) = (&host.runtimes[&profile.runtime], &host.approved[&self.admitted.kind.profile]);
         // A rule binds an inode, and an upgrade may have replaced the loader since the sandbox was parked.
-        let (mut helpers, mut seen) = (Vec::from_iter(&self.runtime.runtime.loaders), BTreeSet::new());
+        let (mut helpers, mut seen) = (Vec::from_iter(&runtime.runtime.loaders), BTreeSet::new());
         let mut allow = |file: OwnedFd, real: String, helpers: &mut Vec<_>| {
-            let tied = self.runtime.helpers_of(&real);
+            let tied = runtime.helpers_of(&real);
             if !seen.insert(real) {
                 return Ok(());
             }
             helpers.extend(tied);
             rules.as_mut().map_or(Ok(()), |rules| rules.grant(file, Access::Execute))
         };
-        let approved = self.approved.paths.iter().take_while(|_| self.admitted.allows_all);
+        let all = approved.paths.iter().take_while(|_| self.admitted.allows_all);
         let program = self.admitted.allows_all.then_some(self.program);
-        for path in self.listed.iter().chain(program).chain(approved) {
-            if let Some((file, real)) = self.find_listed(view, path)? {
+        for path in self.listed.iter().chain(program).chain(all) {
+            if let Some((file, real)) = self.find_listed(profile, approved, view, path)? {
                 allow(file, real, &mut helpers)?;
             }
         }
@@ -154,13 +159,19 @@ impl Allowlist<'_> {
     }
 
     /// `None` for an entry that needs no rule: it is not there yet, or lies where anything may run.
-    fn find_listed(&self, view: &View, path: &SandboxPath) -> Result<Option<(OwnedFd, String)>, Verdict> {
+    fn find_listed(
+        &self,
+        profile: &Profile,
+        approved: &Approved,
+        view: &View,
+        path: &SandboxPath,
+    ) -> Result<Option<(OwnedFd, String)>, Verdict> {
         let Some((file, real)) = self.find_file(view, path)? else { return Ok(None) };
-        if !self.profile.is_in_executable_root(path) || self.approved.files.contains(&real) || real == PROBE_PATH {
+        if !profile.is_in_executable_root(path) || approved.files.contains(&real) || real == PROBE_PATH {
             return Ok(Some((file, real)));
         }
         // An earlier payload may have made this link, so it gains nothing that the profile does not approve.
-        if self.profile.executable_roots.iter().any(|root| is_within(&real, root.as_str())) {
+        if profile.executable_roots.iter().any(|root| is_within(&real, root.as_str())) {
             return Ok(None);
         }
         Err(Verdict::new(
@@ -177,8 +188,8 @@ fn find(view: &View, path: &SandboxPath) -> Option<(OwnedFd, String)> {
 }
 
 /// The `#!` line of a script, to explain why it did not start.
-pub fn interpreter_of(view: &View, program: &SandboxPath) -> Option<String> {
-    let file = std::fs::File::from(view.find(program.as_str(), OFlag::O_NONBLOCK | OFlag::O_NOCTTY).ok()?);
+pub fn interpreter_of(view: &View, program: &str) -> Option<String> {
+    let file = std::fs::File::from(view.find(program, OFlag::O_NONBLOCK | OFlag::O_NOCTTY).ok()?);
     let mut start = Vec::new();
     file.take(SCRIPT_LINE_MAX_BYTES).read_to_end(&mut start).ok()?;
     let line = start.strip_prefix(b"#!")?.split(|byte| *byte == b'\n').next()?;

@@ -12,9 +12,9 @@ use nix::sys::socket::{
     sendmsg, setsockopt, socketpair, sockopt,
 };
 
-use crate::plan::environment::Environment;
-use crate::policy::manifest::Handler;
-use crate::sys::process::wait_for;
+use policy::manifest::Handler;
+use policy::plan::environment::Environment;
+use sys::process::wait_for;
 
 const CONFINE: u32 = 0x534e_4301;
 const LIMIT_STACK: u32 = 0x534e_4302;

@@ -13,58 +13,56 @@ use anyhow::{Context, bail, ensure};
 use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::blueprint::{Blueprint, Builder};
-use super::confine::Rules;
-use super::gate::{Gate, Report};
-use super::observe::View;
-use super::pipes::{self, Pipes};
-use super::resources::{Resources, TornDown};
-use super::usage::Baseline;
-use crate::controls::{self, Layer, Step, checkpoint};
+use crate::Sandbox;
+use crate::blueprint::{Blueprint, Builder};
+use crate::command::{Pipes, from_sandbox};
+use crate::confine::Rules;
+use crate::gate::{Gate, Report};
 use crate::host::brake::Brake;
 use crate::host::cgroup::{Cgroup, CgroupLimits};
 use crate::host::stamp::Stamp;
-use crate::plan::bwrap::{Word, descriptor};
-use crate::policy::Root;
-use crate::policy::admission::Kind;
-use crate::sys::mounts;
-use crate::sys::process::{Process, wait_for};
-use crate::sys::spawn::Launch;
-use crate::wire::Observed;
+use crate::observe::View;
+use crate::resources::{Resources, TornDown};
+use crate::usage::{Baseline, Monitor, QuotaWatch};
+use controls::{Layer, Step, checkpoint};
+use policy::Root;
+use policy::admission::Kind;
+use policy::plan::bwrap::{Word, descriptor};
+use protocol::wire::Observed;
+use sys::mounts;
+use sys::process::{Process, wait_for};
+use sys::spawn::Launch;
 
 const COMPLAINT_MAX_BYTES: u64 = 2048;
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A sandbox that waits for GO. It is used once.
-pub struct Paused {
-    pub(super) resources: Resources,
-    pub(super) waiting: Waiting,
-}
-
-pub(super) struct Waiting {
-    pub blueprint: Arc<Blueprint>,
-    pub gate: Gate,
-    pub pipes: Pipes,
-    pub view: Arc<View>,
-    pub observed: Observed,
-    /// The payload's ruleset, less its executables. `None` without Landlock, or with nothing to spawn.
-    pub rules: Option<Rules>,
-    pub confined: bool,
-    pub baseline: Baseline,
+pub struct Parked {
+    pub(crate) sandbox: Sandbox,
     /// The runtime as it was just before the build.
     stamps: Vec<Option<Stamp>>,
 }
 
-/// A build that failed, after its teardown.
-pub struct Unbuilt {
-    pub error: anyhow::Error,
-    pub(super) torn_down: Option<TornDown>,
+/// What a sandbox at the gate has besides its resources.
+struct Started {
+    gate: Gate,
+    view: Arc<View>,
+    pipes: Pipes,
+    rules: Option<Rules>,
+    observed: Observed,
+    baseline: Baseline,
 }
 
-impl Paused {
+/// A build or an admission that failed, after its teardown.
+pub struct Unbuilt {
+    pub error: anyhow::Error,
+    pub torn_down: Option<TornDown>,
+}
+
+impl Parked {
     /// Readable once the sandbox has died.
     pub fn liveness(&self) -> BorrowedFd<'_> {
-        self.waiting.gate.as_fd()
+        self.sandbox.gate.as_fd()
     }
 
     pub fn is_alive(&self) -> bool {
@@ -73,31 +71,46 @@ impl Paused {
 
     /// Whether one that was built now would see the same runtime.
     pub fn is_current(&self) -> bool {
-        self.waiting.stamps == self.waiting.blueprint.stamps()
+        self.stamps == self.sandbox.blueprint.stamps()
     }
 
     /// Removes a sandbox that was never used, and says whether all of it went.
     pub fn discard(self) -> bool {
-        let Self { mut resources, waiting } = self;
-        drop(waiting);
-        resources.tear_down().is_complete()
+        self.sandbox.tear_down().is_complete()
     }
 }
 
 impl Builder {
     /// `state` is a run's folder for bubblewrap to bind, where it cannot be attached later.
-    pub fn build(&self, kind: &Kind, state: Option<&Path>) -> Result<Paused, Unbuilt> {
+    pub fn build(&self, kind: &Kind, state: Option<&Path>) -> Result<Parked, Unbuilt> {
         let blueprint = self.blueprint(kind, state.is_some()).map_err(|error| Unbuilt { error, torn_down: None })?;
         self.build_from(blueprint, state)
     }
 
-    pub(super) fn build_from(&self, blueprint: Arc<Blueprint>, state: Option<&Path>) -> Result<Paused, Unbuilt> {
+    pub(crate) fn build_from(&self, blueprint: Arc<Blueprint>, state: Option<&Path>) -> Result<Parked, Unbuilt> {
         let mut resources =
             Resources::new(Arc::clone(&self.host)).map_err(|error| Unbuilt { error, torn_down: None })?;
-        match acquire(&mut resources, &blueprint).and_then(|()| start(&mut resources, blueprint, state)) {
-            Ok(waiting) => Ok(Paused { resources, waiting }),
-            Err(error) => Err(Unbuilt { error, torn_down: Some(resources.tear_down()) }),
-        }
+        let stamps = blueprint.stamps();
+        let Started { gate, view, pipes, rules, observed, baseline } =
+            match acquire(&mut resources, &blueprint).and_then(|()| start(&mut resources, &blueprint, state)) {
+                Ok(started) => started,
+                Err(error) => return Err(Unbuilt { error, torn_down: Some(resources.tear_down()) }),
+            };
+        let sandbox = Sandbox {
+            monitor: Monitor::new(baseline.meter(&resources, &view)),
+            limits: blueprint.profile.limits,
+            has_state: false,
+            quota_watch: QuotaWatch::default(),
+            pipes: Some(pipes),
+            gate,
+            view,
+            blueprint,
+            rules,
+            baseline,
+            observed,
+            resources,
+        };
+        Ok(Parked { sandbox, stamps })
     }
 }
 
@@ -122,13 +135,12 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
     checkpoint(Step::Cgroup)
 }
 
-fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Path>) -> anyhow::Result<Waiting> {
-    let stamps = blueprint.stamps();
+fn start(resources: &mut Resources, blueprint: &Blueprint, state: Option<&Path>) -> anyhow::Result<Started> {
     let (gate, their_gate) = Gate::pair()?;
     // bubblewrap keeps its own streams open to the end, so the payload gets others, with GO.
-    let (complaints, their_streams) = pipes::from_sandbox(None)?;
+    let (complaints, their_streams) = from_sandbox(None)?;
     let first_descriptors = std::iter::repeat_n(Arc::new(their_streams), 3).chain([Arc::new(their_gate)]);
-    let launch = describe(resources, &blueprint, state, first_descriptors)?;
+    let launch = describe(resources, blueprint, state, first_descriptors)?;
     resources.bwrap = Some(Arc::new(resources.host.spawner.spawn(launch).context("cannot start bubblewrap")?));
 
     let pid = match gate.expect() {
@@ -168,7 +180,7 @@ fn start(resources: &mut Resources, blueprint: Arc<Blueprint>, state: Option<&Pa
     }
     let (pipes, baseline) = (Pipes::new(resources.uid)?, Baseline::read(resources)?);
     checkpoint(Step::Observe)?;
-    Ok(Waiting { blueprint, gate, pipes, view, observed, rules, confined, baseline, stamps })
+    Ok(Started { gate, view, pipes, rules, observed, baseline })
 }
 
 /// Fills the plan's symbols in.

@@ -12,14 +12,13 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sys::stat::{Mode, fstat, fstatat};
 
-use super::resources::Resources;
-use crate::controls;
 use crate::host::read_text;
 use crate::host::readiness::NAMESPACES;
-use crate::plan::mounts::{self, Mount};
-use crate::policy::SANDBOX_ID;
-use crate::sys::process::Process;
-use crate::wire::Observed;
+use crate::resources::Resources;
+use policy::SANDBOX_ID;
+use policy::plan::mounts::{self, Mount};
+use protocol::wire::Observed;
+use sys::process::Process;
 
 /// A rename or mount anywhere on the host can make one confined look-up fail.
 const LOOKUP_ATTEMPTS: usize = 1000;

@@ -5,8 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
-use super::rations::Ration;
-use crate::controls::{Step, checkpoint};
 use crate::host::Host;
 use crate::host::brake::Brake;
 use crate::host::cgroup::Cgroup;
@@ -14,8 +12,9 @@ use crate::host::machine::Machine;
 use crate::host::network::Link;
 use crate::host::slots::Slot;
 use crate::host::workspace::Workspace;
-use crate::sys::process::{Account, Process};
-use crate::wire::{Cleanup, EgressRecord};
+use controls::{Step, checkpoint};
+use protocol::wire::{Cleanup, EgressRecord};
+use sys::process::{Account, Process};
 
 /// After this long a dying process is taken to be waiting for its own throttled writes.
 const PROMPT_DEATH: Duration = Duration::from_millis(20);
@@ -33,7 +32,6 @@ pub struct Resources {
     pub bwrap: Option<Arc<Process>>,
     pub shell: Option<Arc<Process>>,
     pub link: Option<Link>,
-    pub(super) ration: Option<Ration>,
     cleanup: Cleanup,
 }
 
@@ -71,7 +69,6 @@ impl Resources {
             bwrap: None,
             shell: None,
             link: None,
-            ration: None,
             cleanup,
         })
     }
@@ -119,8 +116,6 @@ impl Resources {
     /// Removes everything and checks that it is gone. If anything is not, the uid and its projects are not reused.
     pub fn tear_down(&mut self) -> TornDown {
         self.end_processes(true);
-        // Its bytes count as about to be freed until this returns.
-        let _ration = self.ration.take().inspect(|ration| drop(ration.end()));
         let (egress, closed) = self.link.take().map_or((Vec::new(), Ok(())), Link::close);
         let link_removed = succeeded("remove a sandbox's link", || closed);
         let (host, quotas) = (&self.host, self.host.quotas.as_ref());

@@ -9,18 +9,16 @@ use anyhow::{Context, ensure};
 use nix::errno::Errno;
 use nix::poll::PollFlags;
 
-use super::blueprint::Builder;
-use super::gate::{Exit, Go, Report, Stage};
-use super::hits::QuotaWatch;
-use super::launch::Paused;
-use super::prepare::narrow_and_read_limits;
+use crate::blueprint::Builder;
+use crate::gate::{Exit, Go, Report, Stage};
+use crate::host::is_disk_full;
 use crate::host::readiness::sandbox_fix;
-use crate::policy::Root;
-use crate::policy::admission::Kind;
-use crate::policy::limits::{BYTE_LIMIT_STEP, ProfileLimits};
-use crate::policy::manifest::{Handler, OperationEntry, Profile, SeccompProfile};
-use crate::sys::process::wait_for;
-use crate::wire::{Check, DEFAULT_PROFILE, Network};
+use policy::Root;
+use policy::admission::Kind;
+use policy::limits::{BYTE_LIMIT_STEP, ProfileLimits};
+use policy::manifest::{Handler, OperationEntry, Profile, SeccompProfile};
+use protocol::wire::{Check, DEFAULT_PROFILE, Network};
+use sys::process::wait_for;
 
 const WRITTEN_BYTES: u64 = 4 * BYTE_LIMIT_STEP;
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -29,7 +27,7 @@ pub fn run(builder: &Builder) -> Vec<Check> {
     let refusal = match attempt(builder) {
         Ok(refusal) => refusal,
         Err(error) => {
-            let is_full = super::verdicts::is_disk_full(&error);
+            let is_full = is_disk_full(&error);
             let fix = if is_full {
                 "enlarge the data disk, or delete runs, which `sandbox-supervisor runs` lists".to_owned()
             } else {
@@ -69,23 +67,23 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<(Errno, bool)>> {
     let default = builder.host.assets.manifest.profile(DEFAULT_PROFILE).context("there is no default profile")?;
     let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false, open: false };
     let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() }, false)?);
-    let Paused { mut resources, waiting } = builder.build_from(blueprint, None).map_err(|unbuilt| unbuilt.error)?;
-    narrow_and_read_limits(&mut resources, &waiting, &limits, None)?;
-    let quota_watch = QuotaWatch::begin(&resources, None)?;
+    let admitted = builder.build_from(blueprint, None).and_then(|parked| parked.admit(limits, false, None));
+    let (mut sandbox, _) = admitted.map_err(|unbuilt| unbuilt.error)?;
+    let pipes = sandbox.pipes.take().context("the sandbox has no pipes")?;
 
     let file = format!("{}/trial", Root::Output.path());
-    waiting.gate.go(&Go { length_bytes: WRITTEN_BYTES, ..Go::new(handler, vec![file]) }, waiting.pipes.theirs, None)?;
-    let (mut stdin, mut left) = (&waiting.pipes.stdin, &vec![0; WRITTEN_BYTES as usize][..]);
+    sandbox.gate.go(&Go { length_bytes: WRITTEN_BYTES, ..Go::new(handler, vec![file]) }, pipes.theirs, None)?;
+    let (mut stdin, mut left) = (&pipes.stdin, &vec![0; WRITTEN_BYTES as usize][..]);
     while !left.is_empty() && wait_for(stdin.as_fd(), PollFlags::POLLOUT, PATIENCE)? {
         // The pipe breaks once the quota has stopped the shell.
         left = stdin.write(left).map_or(&[], |written| &left[written..]);
     }
-    let refusal = match waiting.gate.next_report()?.0 {
+    let refusal = match sandbox.gate.next_report()?.0 {
         Report::Failed { stage: Stage::File, errno: errno @ (Errno::ENOSPC | Errno::EDQUOT) } => Some(errno),
         Report::Exited(Exit::Code(0)) => None,
         other => anyhow::bail!("the shell reported {other:?}"),
     };
-    let is_announced = !quota_watch.hits(&resources)?.is_empty();
-    ensure!(resources.tear_down().is_complete(), "the sandbox could not be removed; the log says why");
+    let is_announced = !sandbox.quota_watch.hits(&sandbox.resources)?.is_empty();
+    ensure!(sandbox.tear_down().is_complete(), "the sandbox could not be removed; the log says why");
     Ok(refusal.map(|errno| (errno, is_announced)))
 }

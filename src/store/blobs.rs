@@ -19,8 +19,8 @@ use nix::unistd::{UnlinkatFlags, fsync, linkat, syncfs, unlinkat};
 
 use super::item::{permissions, time};
 use super::private_folder;
-use crate::sys::kernel::write_back;
-use crate::wire::{Digest, Hasher, Nanoseconds};
+use protocol::wire::{Digest, Hasher, Nanoseconds};
+use sys::kernel::write_back;
 
 pub type BlobId = i64;
 

@@ -13,9 +13,9 @@ use super::index::Span;
 use super::item::attributes_of;
 use super::skipped::Why;
 use super::{Batch, Content, Replaces, Store, StoreError, Upload, new_folders};
-use crate::controls::{Layer, without};
-use crate::host::tree::{self, Entry, Kind, Modes, Visitor};
-use crate::wire::{ArtifactPath, Attributes, LOGS_FOLDER, SkipReason, escape_name};
+use controls::{Layer, without};
+use protocol::wire::{ArtifactPath, Attributes, LOGS_FOLDER, SkipReason, escape_name};
+use sys::tree::{self, Entry, Kind, Modes, Visitor};
 
 const DEPTH_MAX: usize = 128;
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::wire::{ApiError, ErrorCode};
+use protocol::wire::{ApiError, ErrorCode};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {

@@ -8,7 +8,7 @@ use super::index::{self, Queries, Write, integer};
 use super::removal::{delete_artifacts, delete_run, delete_staged, delete_state};
 use super::users::{Hold, Role};
 use super::{PAGE_ROWS, Store, StoreError, now_ms};
-use crate::wire::RunKey;
+use protocol::wire::RunKey;
 
 /// How soon a state that could not be removed is tried again.
 const RETRY_MS: i64 = 10_000;

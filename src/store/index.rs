@@ -9,8 +9,8 @@ use rusqlite::{Connection, OptionalExtension, Params, Row};
 
 use super::blobs::BlobId;
 use super::{Item, PAGE_ROWS, StoreError, format, now_ms};
-use crate::controls::{Layer, without};
-use crate::wire::{Artifact, Attributes, Nanoseconds, Node, NodeKind, OpId, RunKey};
+use controls::{Layer, without};
+use protocol::wire::{Artifact, Attributes, Nanoseconds, Node, NodeKind, OpId, RunKey};
 
 /// Disk space that is held back, so that a full disk still has room to record a deletion.
 const RESERVE_BYTES: i64 = 1 << 20;

@@ -8,7 +8,9 @@ use nix::sys::time::TimeSpec;
 use serde::Serialize;
 
 use super::Staged;
-use crate::wire::{Artifact, ArtifactPath, Attributes, Nanoseconds, Node, NodeKind, OpId, escape_name, unescape_name};
+use protocol::wire::{
+    Artifact, ArtifactPath, Attributes, Nanoseconds, Node, NodeKind, OpId, escape_name, unescape_name,
+};
 
 const NANOSECONDS: i64 = 1_000_000_000;
 

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use super::index::{Queries, Span, count};
 use super::{Store, StoreError};
-use crate::wire::{OrgId, RunList, RunSummary};
+use protocol::wire::{OrgId, RunList, RunSummary};
 
 /// The last second that RFC 3339 can write.
 const TIME_MAX_MS: u64 = 253_402_300_799_000;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::blobs::BlobId;
 use super::{Store, StoreError};
-use crate::wire::{OpKey, OrgId};
+use protocol::wire::{OpKey, OrgId};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Pinned {

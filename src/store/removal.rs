@@ -6,7 +6,7 @@ use super::blobs::BlobId;
 use super::index::{self, Queries, Span, Write, integer};
 use super::users::Role;
 use super::{PAGE_ROWS, Store, StoreError, no_artifact};
-use crate::wire::{ArtifactPath, OpKey, RunKey};
+use protocol::wire::{ArtifactPath, OpKey, RunKey};
 
 pub fn delete_run(index: &Connection, name: &str) -> rusqlite::Result<()> {
     delete_state(index, name)?;

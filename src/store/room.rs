@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::index::{Queries, count};
 use super::{Space, Store, StoreError};
-use crate::wire::{OrgId, RunUsage};
+use protocol::wire::{OrgId, RunUsage};
 
 /// The bytes of each org's uploads in progress.
 pub(super) type Arriving = Arc<Mutex<BTreeMap<OrgId, u64>>>;

@@ -1,6 +1,6 @@
 //! The entries that a collection or a listing leaves out.
 
-use crate::wire::{SkipReason, Skipped};
+use protocol::wire::{SkipReason, Skipped};
 
 const SKIPPED_MAX: usize = 100;
 const PATH_MAX_BYTES: usize = 512;

@@ -14,10 +14,10 @@ use super::index::{self, Index, Queries, Write, count};
 use super::state_sizes::Sizes;
 use super::users::{Hold, Role, Users};
 use super::{Store, StoreError, private_folder, state_usage};
-use crate::host::tree::{self, Modes};
-use crate::policy::Root;
-use crate::policy::limits::{ProfileLimits, Quota};
-use crate::wire::{Digest, RunKey, RunUsage};
+use policy::Root;
+use policy::limits::{ProfileLimits, Quota};
+use protocol::wire::{Digest, RunKey, RunUsage};
+use sys::tree::{self, Modes};
 
 /// What the host does for a state folder.
 pub trait StateHost: Send + Sync {

@@ -15,8 +15,8 @@ use nix::unistd::{fchownat, fsync, linkat, symlinkat};
 
 use super::item::{attributes_of, folder_node, on_disk, permissions, symlink_node, time};
 use super::{Content, Item, Staged, StateLease, Store, StoreError, Upload, new_folders, split_name};
-use crate::host::tree::{self, Kind, Modes};
-use crate::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey};
+use protocol::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey};
+use sys::tree::{self, Kind, Modes};
 
 impl Store {
     pub fn open_state_file(&self, run: &RunKey, path: &ArtifactPath) -> Result<(File, Artifact), StoreError> {

@@ -13,10 +13,10 @@ use super::item::{attributes_of, folder_node, symlink_node};
 use super::skipped::Why;
 use super::state_files::{describe, hash, holes, locate};
 use super::{PATHS_MAX_BYTES, SkippedList, Store, StoreError, split_name};
-use crate::host::tree::{self, Entry, Kind, Modes, Visitor};
-use crate::wire::{
+use protocol::wire::{
     Artifact, ArtifactPath, Digest, ListOptions, Node, RunKey, SkipReason, Skipped, UnhashedFile, escape_name,
 };
+use sys::tree::{self, Entry, Kind, Modes, Visitor};
 
 const ENTRIES_MAX: usize = 250_000;
 

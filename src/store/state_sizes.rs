@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::StoreError;
 use super::index::{Queries, Span};
 use super::state::States;
-use crate::wire::{OrgId, RunUsage};
+use protocol::wire::{OrgId, RunUsage};
 
 /// Without quotas a state is walked, and then left alone for this many times as long as that took.
 const REST_PER_MEASURE: u32 = 10;

@@ -6,8 +6,8 @@ use std::os::fd::BorrowedFd;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
-use crate::host::tree::{self, Entry, Modes, Visitor};
-use crate::wire::RunUsage;
+use protocol::wire::RunUsage;
+use sys::tree::{self, Entry, Modes, Visitor};
 
 pub fn walk(folder: BorrowedFd, files_max: u64) -> RunUsage {
     let mut counter = Counter { seen: RunUsage::default(), files_max };

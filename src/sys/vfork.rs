@@ -29,7 +29,7 @@ impl From<Failure> for io::Error {
 /// Makes a system call in the child, or returns from it with the step's name and errno.
 macro_rules! call {
     ($step:literal, $number:expr $(, $argument:expr)*) => {
-        $crate::sys::vfork::named($step, libc::syscall($number $(, $argument as usize)*))?
+        $crate::vfork::named($step, libc::syscall($number $(, $argument as usize)*))?
     };
 }
 pub(super) use call;

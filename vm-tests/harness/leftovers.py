@@ -62,11 +62,8 @@ class Footprint:
         return nested and f"/{self.root.parent.name}/" in process.read("mountinfo")
 
     def folders(self) -> list[str]:
-        """Workspaces. The folders of an org and a run may only be empty."""
-        runs = self.visible_root / "runs"
-        orgs = [org for org in _names(runs) if not org.startswith(".")]
-        pairs = [f"{org}/{run}" for org in orgs for run in _names(runs / org)]
-        return [f"{pair}/{op}" for pair in pairs for op in _names(runs / pair)]
+        """What lies in `runs/` besides the daemon's own folders."""
+        return [name for name in _names(self.visible_root / "runs") if not name.startswith(".")]
 
     def mounts(self) -> list[str]:
         points = {*kernel.mount_points(), *kernel.mount_points(self.pid or "self")}

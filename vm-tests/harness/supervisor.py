@@ -157,9 +157,11 @@ class Supervisor(Api):
         pid = self.pid if self.running() else None
         return Footprint(pid, self.root, self.uids, cgroup, self._links_before)
 
-    def workspace(self, dispatch: Json) -> Path:
-        runs = self.footprint.visible_root / "runs"
-        return runs.joinpath(dispatch["orgId"], dispatch["runId"], dispatch["id"])
+    def workspace(self, process: kernel.Process) -> Path:
+        """The host's folder of the sandbox that holds a process."""
+        mounts = (line.split() for line in process.read("mountinfo").splitlines())
+        (output,) = (Path(mount[3]) for mount in mounts if mount[4] == "/workspace/output")
+        return next(path for path in self.footprint.parked() if path.name == output.parent.name)
 
     def wait_for_program(self, name: str) -> kernel.Process:
         """A process of that name in one of this daemon's sandboxes, once there is one."""

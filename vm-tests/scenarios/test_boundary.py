@@ -108,10 +108,9 @@ class Outside(Scenario):
         request = bash("echo here >mark; exec sleep 600", allow=["sleep"])
         answer = supervisor.submit(request)
         self.addCleanup(lambda: (supervisor.cancel(request), answer.result()))
-        wait_for(supervisor.workspace(request).exists, "the workspace to be in place")
         return request, answer, supervisor.wait_for_program("sleep")
 
-    def test_a_parked_workspace_is_renamed_into_place(self):
+    def test_a_parked_sandbox_writes_to_its_own_workspace(self):
         supervisor = self.start_supervisor(config={"pool": {"min": 1, "max": 1}})
         self.assert_ok(supervisor.run(exec_argv(["true"])))
 
@@ -120,7 +119,7 @@ class Outside(Scenario):
             supervisor.assert_nothing_remains()
             parked = {process.pid for process in supervisor.footprint.processes()}
             request, answer, sleep = self.start_sleep(supervisor)
-            self.assertEqual((supervisor.workspace(request) / "output/mark").read_text(), "here\n")
+            self.assertEqual((supervisor.workspace(sleep) / "output/mark").read_text(), "here\n")
             supervisor.cancel(request)
             answer.result()
             return sleep.parent in parked
@@ -131,7 +130,7 @@ class Outside(Scenario):
     def test_each_operation_has_a_host_uid_and_a_workspace_of_its_own(self):
         supervisor = self.supervisor
         request, answer, sleep = self.start_sleep(supervisor)
-        uid, workspace = sleep.uid(), supervisor.workspace(request)
+        uid, workspace = sleep.uid(), supervisor.workspace(sleep)
         neighbour = self.run_ok(exec_argv(["true"]))["observed"]["hostUid"]
         self.assertIn(uid, supervisor.uids)
         self.assertNotEqual(uid, neighbour)

@@ -67,10 +67,13 @@ class Prober:
         dispatch = online(python(PROBER))
         others = {process.pid for process in supervisor.footprint.processes() if is_prober(process)}
         self.result, self.turn = supervisor.submit(dispatch), 0
-        self.tmp = supervisor.workspace(dispatch) / "tmp"
+        processes = supervisor.footprint.processes
+        (process,) = wait_for(
+            lambda: [each for each in processes() if is_prober(each) and each.pid not in others],
+            "the prober to start",
+        )
+        self.tmp, pid = supervisor.workspace(process) / "tmp", process.pid
         self.await_file("0.out")
-        processes = supervisor.footprint.processes()
-        (pid,) = {process.pid for process in processes if is_prober(process)} - others
         self.namespace = f"/proc/{pid}/ns/net"
         (link,) = json.loads(self.run("ip", "-json", "address", "show", "eth0"))
         (self.address,) = (each["local"] for each in link["addr_info"])
@@ -231,8 +234,9 @@ for url in {urls}:
 open("/tmp/done", "w")
 while not os.path.exists("/tmp/end"): time.sleep(0.02)"""
         dispatch = online(python(script))
-        running, tmp = supervisor.submit(dispatch), supervisor.workspace(dispatch) / "tmp"
+        running = supervisor.submit(dispatch)
         wait_for(arrived.is_set, "the second request")
+        tmp = supervisor.workspace(supervisor.wait_for_program("python3")) / "tmp"
         host.proxy.signal(signal.SIGKILL)
         wait_for((tmp / "done").exists, "the third request")
         with entered(host.namespace), self.assertRaises(OSError) as taken:

@@ -9,7 +9,7 @@ from sandbox_supervisor._script import AS_SCRIPT
 from sandbox_supervisor._spelling import respell
 
 CLIENTS = Path(__file__).resolve().parents[2]
-ORIGINAL = CLIENTS.parent / "src/mcp/as_script.py"
+ORIGINAL = CLIENTS.parent / "src/frontends/mcp/as_script.py"
 RAW = json.loads((CLIENTS / "vectors/results.json").read_bytes())["result"]
 
 

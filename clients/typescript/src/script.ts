@@ -1,6 +1,6 @@
 /** Runs Python code as a script, the way the MCP server does. */
 
-/** A copy of src/mcp/as_script.py. */
+/** A copy of src/frontends/mcp/as_script.py. */
 export const AS_SCRIPT = `\
 # Runs its arguments, joined, as the script /tmp/main.py. \`python3 -c\` alone would leave it without
 # \`__file__\`, source lines in a traceback, and the file that multiprocessing's workers import.

@@ -7,7 +7,7 @@ import { Result } from "../dist/result.js";
 import { AS_SCRIPT, pythonArgv } from "../dist/script.js";
 import { respell } from "../dist/spelling.js";
 
-const original = new URL("../../../src/mcp/as_script.py", import.meta.url);
+const original = new URL("../../../src/frontends/mcp/as_script.py", import.meta.url);
 const raw = JSON.parse(readFileSync(new URL("../../vectors/results.json", import.meta.url), "utf8")).result;
 const printed = (stdout, stderr = "") => String(new Result({ ...raw, stdout, stderr }));
 

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use super::watch::Signalled;
 use crate::cli::service::note;
-use crate::client::Error;
-use crate::wire::{ErrorCode, OperationResult, Reason, Status};
+use client::Error;
+use protocol::wire::{ErrorCode, OperationResult, Reason, Status};
 
 const TIMEOUT: u8 = 124;
 pub const SANDBOX_FAULT: u8 = 125;

@@ -12,8 +12,8 @@ use tokio::io::AsyncReadExt;
 use crate::cli::artifact::name_of;
 use crate::cli::progress::shown;
 use crate::cli::service::note;
-use crate::client::{Files, Run, staged_path};
-use crate::wire::{ArtifactPath, Encoding, ExecArgs, Input, OpId};
+use client::{Files, Run, staged_path};
+use protocol::wire::{ArtifactPath, Encoding, ExecArgs, Input, OpId};
 
 /// More than this goes through the store, so that neither memory nor the limit on a request bounds it.
 const INLINE_STDIN_MAX_BYTES: u64 = 256 << 10;

@@ -9,9 +9,9 @@ use anyhow::Context;
 use super::exit;
 use super::watch::{Signals, cancelling_at_signal};
 use crate::cli::service::{Files, Service, block_on, print_json};
-use crate::client::Error;
-use crate::config::Config;
-use crate::wire::{BODY_MAX_BYTES, Dispatch, ErrorBody, OperationResult, Status, Submitted};
+use client::Error;
+use config::Config;
+use protocol::wire::{BODY_MAX_BYTES, Dispatch, ErrorBody, OperationResult, Status, Submitted};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit code: 0 for the status ok, whatever the program's own; otherwise as for `run`.")]
@@ -43,7 +43,7 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// With no daemon, this process is the supervisor for the one dispatch.
 fn run_here(config: Config, submitted: Submitted) -> anyhow::Result<ExitCode> {
-    let json = crate::daemon::run_one(config, submitted)?.map_err(Error::Refused)?;
+    let json = daemon::run_one(config, submitted)?.map_err(Error::Refused)?;
     let result: OperationResult = serde_json::from_slice(&json)?;
     print_json(&result)?;
     Ok(exit_code(&result))

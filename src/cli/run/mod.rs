@@ -20,8 +20,8 @@ use self::spool::Spool;
 pub(super) use self::watch::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, DEFAULT_RUN, Files, Service, block_on, note, print_json};
 use super::units::{parse_bytes, parse_duration, parse_milliseconds};
-use crate::client::{Allow, Error, Outcome, Run, normal_path};
-use crate::wire::{
+use client::{Allow, Error, Outcome, Run, normal_path};
+use protocol::wire::{
     ArtifactPath, Dispatch, ExecArgs, Input, LimitHit, Network, OnOutputCap, OpId, Operation, OrgId, RequestedLimits,
     RunId, RunKey, SandboxPath, Status,
 };
@@ -115,7 +115,7 @@ struct Limits {
     truncate: bool,
 }
 
-fn parse_cwd(text: &str) -> Result<SandboxPath, crate::wire::Invalid> {
+fn parse_cwd(text: &str) -> Result<SandboxPath, protocol::wire::Invalid> {
     normal_path("/workspace", text).parse()
 }
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use crate::cli::progress::shown;
-use crate::client::{Error, Outcome, Run, overflow_of};
-use crate::wire::{NodeKind, Stream};
+use client::{Error, Outcome, Run, overflow_of};
+use protocol::wire::{NodeKind, Stream};
 
 /// Returns remarks for the user. `is_throwaway` says that the run ends with this command.
 pub async fn save(run: &Run, outcome: &Outcome, folder: &Path, is_throwaway: bool) -> anyhow::Result<Vec<String>> {

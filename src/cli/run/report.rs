@@ -2,8 +2,8 @@
 
 use super::Args;
 use crate::cli::service::note;
-use crate::client::{Outcome, Run, respell};
-use crate::wire::{DEFAULT_PROFILE, Status};
+use client::{Outcome, Run, respell};
+use protocol::wire::{DEFAULT_PROFILE, Status};
 
 const FLAGS: [(&str, &str); 7] = [
     ("timeoutMs", "--timeout"),

@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::wire::Stream;
+use protocol::wire::Stream;
 
 /// More than this waits in a temporary file.
 const HELD_MAX_BYTES: usize = 4 << 20;

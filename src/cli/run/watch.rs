@@ -9,8 +9,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::spool::Spool;
 use crate::cli::service::note;
-use crate::client::{Client, Error, Event, Outcome};
-use crate::wire::{Dispatch, ErrorCode};
+use client::{Client, Error, Event, Outcome};
+use protocol::wire::{Dispatch, ErrorCode};
 
 /// How long a cancelled operation may take to answer.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
@@ -100,6 +100,7 @@ pub async fn relay(client: &Client, dispatch: &Dispatch, spool: &mut Spool) -> a
             match events.next().await.transpose().context("the stream ended without a result")? {
                 Ok(Event::Output(stream, bytes)) => spool.push(stream, bytes),
                 Ok(Event::Finished(outcome)) => return Ok(*outcome),
+                Ok(_) => {}
                 Err(error) => return Ok(error.into_outcome()?),
             }
         }

@@ -8,8 +8,8 @@ use futures_util::{StreamExt, stream};
 
 use super::target::{Target, stays_inside};
 use super::{FILES_AT_ONCE, Transfer, about, blocking, local};
-use crate::client::{Error, Files, Outcome, Step};
-use crate::wire::{ApiError, Artifact, ArtifactPath, ErrorCode, Node, NodeKind, SkipReason, is_within};
+use crate::{Error, Files, Outcome, Step};
+use protocol::wire::{ApiError, Artifact, ArtifactPath, ErrorCode, Node, NodeKind, SkipReason, is_within};
 
 /// Where an entry goes.
 struct Place {

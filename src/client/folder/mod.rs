@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use super::Error;
-use crate::wire::{Artifact, Node, unescape_name};
+use protocol::wire::{Artifact, Node, unescape_name};
 
 /// Enough to hide the wait for each file's sync.
 const FILES_AT_ONCE: usize = 8;

@@ -10,8 +10,8 @@ use std::path::Path;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawMode, Timespec, Timestamps, UTIME_OMIT};
 use rustix::io::Errno;
 
-use crate::client::fresh_name;
-use crate::wire::{Artifact, Attributes, Nanoseconds};
+use crate::fresh_name;
+use protocol::wire::{Artifact, Attributes, Nanoseconds};
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 

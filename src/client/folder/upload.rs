@@ -12,8 +12,8 @@ use rustix::fs::{Mode, OFlags};
 use walkdir::WalkDir;
 
 use super::{FILES_AT_ONCE, Transfer, about, blocking};
-use crate::client::{Error, Files, Step};
-use crate::wire::{Artifact, ArtifactPath, Nanoseconds, Node, NodeKind, UploadOptions, escape_name};
+use crate::{Error, Files, Step};
+use protocol::wire::{Artifact, ArtifactPath, Nanoseconds, Node, NodeKind, UploadOptions, escape_name};
 
 struct Entry {
     source: PathBuf,

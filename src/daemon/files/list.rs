@@ -9,9 +9,9 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use super::{Files, query};
-use crate::http::Params;
-use crate::store::{Cursor, Item, Store, StoreError};
-use crate::wire::{ApiError, ListOptions};
+use protocol::wire::{ApiError, ListOptions};
+use server::Params;
+use store::{Cursor, Item, Store, StoreError};
 
 const PAGE_ENTRIES: usize = 500;
 

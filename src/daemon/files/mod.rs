@@ -22,9 +22,9 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
 use super::results::Results;
-use crate::http::{Params, read_body};
-use crate::store::{Store, StoreError};
-use crate::wire::{ApiError, Artifact, ErrorCode, RunExpiry, RunKey, RunUsage};
+use protocol::wire::{ApiError, Artifact, ErrorCode, RunExpiry, RunKey, RunUsage};
+use server::{Params, read_body};
+use store::{Store, StoreError};
 
 const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 const PIECE_BYTES: usize = 256 << 10;

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Rule;
-use crate::wire::{Digest, EgressRecord};
+use protocol::wire::{Digest, EgressRecord};
 
 pub const VERSION: u32 = 1;
 /// Of an operation's allowed records, and as many of its refused ones, so that neither can crowd out the other.

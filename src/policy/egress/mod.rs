@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub use address::check_address;
 pub use host::{Host, Target, split_port};
 
-use crate::wire::EGRESS_RULES_MAX;
+use protocol::wire::EGRESS_RULES_MAX;
 
 /// What is wrong with a name, an address or a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

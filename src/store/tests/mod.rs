@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::index::Write;
 use super::overview::StoreUsage;
 use super::*;
-use crate::wire::OpKey;
+use protocol::wire::OpKey;
 
 struct Fixture {
     store: Store,
@@ -109,7 +109,7 @@ fn names(artifacts: &[Artifact]) -> Vec<String> {
 fn text((mut file, artifact): (File, Artifact)) -> String {
     let mut content = String::new();
     file.read_to_string(&mut content).unwrap();
-    assert_eq!((artifact.bytes, artifact.hash), (content.len() as u64, crate::wire::Digest::of(&content)));
+    assert_eq!((artifact.bytes, artifact.hash), (content.len() as u64, protocol::wire::Digest::of(&content)));
     content
 }
 

@@ -4,8 +4,8 @@ use std::os::unix::fs::symlink;
 use parking_lot::Mutex;
 
 use super::*;
-use crate::policy::limits::Quota;
-use crate::wire::ListOptions;
+use policy::limits::Quota;
+use protocol::wire::ListOptions;
 
 const QUOTA: Quota = Quota { bytes: 1 << 20, files: 100 };
 

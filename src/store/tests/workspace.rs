@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::time::Duration;
 
 use super::*;
-use crate::wire::{Attributes, Input, Nanoseconds, Skipped};
+use protocol::wire::{Attributes, Input, Nanoseconds, Skipped};
 
 const ALL: Collect = Collect { prefix: None, only: None, max_bytes: 4 << 20, as_uploads: false };
 
@@ -168,7 +168,7 @@ fn inputs_appear_under_their_shown_names() {
     let shown: Vec<_> = linked.iter().map(|shown| shown.path.as_str()).collect();
     assert_eq!(shown, ["a/b/c/1", "a/b/d/2", "a/b/z", "a/e", "a/new/x/1", "z"]);
     for Shown { path: shown, hash, .. } in linked {
-        assert_eq!(Some(crate::wire::Digest::of(fs::read(folder.join(shown.as_str())).unwrap())), hash);
+        assert_eq!(Some(protocol::wire::Digest::of(fs::read(folder.join(shown.as_str())).unwrap())), hash);
     }
     assert_eq!((mode(folder.join("a/b")), mode(folder.join("z"))), (0o755, 0o644));
 }

@@ -1,0 +1,148 @@
+//! The supervisor: its server, registry and pool.
+
+mod answers;
+mod capacity;
+mod disk;
+mod dispatcher;
+mod evidence;
+mod files;
+mod journal;
+mod listings;
+mod metrics;
+mod operation;
+mod pool;
+mod rations;
+mod readiness;
+mod registry;
+mod results;
+mod room;
+mod routes;
+mod server;
+mod shares;
+mod socket;
+mod spool;
+mod state_quotas;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bytes::Bytes;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+pub use readiness::survey;
+pub use server::{Stop, run_one, serve};
+
+use crate::evidence::Witness;
+use crate::operation::Services;
+use crate::rations::Rations;
+use crate::state_quotas::StateQuotas;
+use config::Config;
+use protocol::wire::{Keys, ManifestView, ProfileView};
+use sandbox::Builder;
+use sandbox::host::keys::KeyFiles;
+use sandbox::host::network::ProxyNetwork;
+use sandbox::host::{Host, Purpose, load};
+use store::Store;
+
+struct Daemon {
+    config: Config,
+    host: Arc<Host>,
+    services: Arc<Services>,
+    witness: Witness,
+    keys: Keys,
+    readiness: readiness::Readiness,
+    registry: Arc<registry::Registry>,
+    results: Arc<results::Results>,
+    capacity: capacity::Capacity,
+    disk: disk::Disk,
+    pool: Arc<pool::Pool>,
+    metrics: metrics::Metrics,
+    failures: listings::Failures,
+    is_draining: AtomicBool,
+    has_worked: Notify,
+}
+
+impl Daemon {
+    /// Blocks, so it must not run on the runtime's own thread.
+    fn start(config: Config, development: bool, runtime: Handle) -> anyhow::Result<Arc<Self>> {
+        let host =
+            Arc::new(Host::acquire(&config, if development { Purpose::Development } else { Purpose::Production })?);
+        let (root, assets) = (&host.root, &host.assets);
+        let key_files = KeyFiles::new(&root.path, development);
+        let key = key_files.load_or_create()?;
+        let store = Arc::new(Store::open(
+            &root.data("store", host.image.is_some()),
+            &root.data("state", host.image.is_some()),
+            config.store,
+        )?);
+        store.set_state_host(Box::new(StateQuotas(Arc::clone(&host))));
+        let rations = Rations::start(Arc::clone(&host), Arc::clone(&store))?;
+        let network = ProxyNetwork::start(&config.network, &root.instance, runtime);
+        let services = Arc::new(Services { builder: Builder::new(Arc::clone(&host)), store, rations, network });
+        let readiness = readiness::Readiness::prove(&services.builder);
+        if let Some(Err(error)) = host.quotas.as_ref().map(|_| root.keep_reserve()) {
+            tracing::warn!(%error, "cannot hold back room for the next start");
+        }
+        let keys = key_files.list(&key.verifying_key())?;
+        let witness = Witness {
+            key,
+            development,
+            unenforced: host.unenforced(),
+            version: build_info::VERSION.to_owned(),
+            build_id: build_info::build_id(),
+            bwrap: assets.bwrap.as_ref().map(|bwrap| (bwrap.version.clone(), bwrap.path.clone(), bwrap.hash.clone())),
+            sandbox_init_hash: assets.sandbox_init.hash.clone(),
+            capability_shell_hash: assets.capability_shell.hash.clone(),
+            manifest_hash: assets.manifest.hash.clone(),
+        };
+        let results = Arc::new(results::Results::open(root.path.join("results"), &config.admission, &witness)?);
+        let pool = pool::Pool::start(Arc::clone(&services), &config, readiness.obstacle().is_none())?;
+        Ok(Arc::new(Self {
+            registry: Arc::clone(&results.registry),
+            capacity: capacity::Capacity::new(
+                &config,
+                load::supply(host.cgroups.as_ref().map(|branch| &*branch.path))?,
+            ),
+            disk: disk::Disk::new(&config, &services)?,
+            failures: listings::Failures::default(),
+            metrics: metrics::Metrics::default(),
+            is_draining: AtomicBool::new(false),
+            has_worked: Notify::new(),
+            config,
+            host,
+            services,
+            witness,
+            keys,
+            readiness,
+            results,
+            pool,
+        }))
+    }
+
+    fn manifest_view(&self) -> ManifestView {
+        let manifest = &self.host.assets.manifest;
+        let mut profiles = BTreeMap::new();
+        for (name, profile) in &manifest.profiles {
+            let view = ProfileView {
+                description: profile.description.clone(),
+                executables: self.host.approved[name].paths.iter().cloned().collect(),
+                other_programs: self.host.runtimes[&profile.runtime].other_programs(profile, &self.host.approved[name]),
+                executable_roots: profile.executable_roots.clone(),
+                path: manifest.runtimes[&profile.runtime].path.clone(),
+                browser: profile.browser.clone(),
+                network: profile.network.clone(),
+                egress: profile.egress.iter().map(ToString::to_string).collect(),
+                limits: serde_json::json!(profile.limits),
+            };
+            profiles.insert(name.clone(), view);
+        }
+        ManifestView { manifest: manifest.written.clone(), hash: manifest.hash.clone(), profiles }
+    }
+}
+
+/// The JSON of one of our own types, all of which have one.
+fn to_json(value: &impl serde::Serialize) -> Bytes {
+    serde_json::to_vec(value).unwrap_or_default().into_boxed_slice().into()
+}

@@ -1,0 +1,200 @@
+//! One operation, from an admitted dispatch to its outcome: a sandbox with one command, and the store around it.
+
+mod browser;
+mod collect;
+mod handlers;
+mod inputs;
+mod timeout;
+mod verdicts;
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+use controls::{Step, checkpoint};
+use policy::Root;
+use policy::admission::{Admitted, Verdict};
+use protocol::wire::{ArtifactPath, Dispatch, Limits, Network, OVERFLOW_FOLDER, Reason, Submitted};
+use sandbox::command::{Control, Ended, Forward, Running};
+use sandbox::host::load::{Demand, Share};
+use sandbox::host::network::ProxyNetwork;
+use sandbox::usage::Spent;
+use sandbox::{Allowlist, Builder, Parked, Resources, Sandbox, Stopped, TornDown, Unbuilt};
+use serde_json::json;
+use store::{StateLease, Store};
+
+use self::collect::Collected;
+use self::handlers::Findings;
+use self::inputs::Inputs;
+use crate::evidence::{Launched, Outcome};
+use crate::metrics::{Phase, Timings};
+use crate::rations::{Ration, Rations};
+
+/// What operations share.
+pub struct Services {
+    pub builder: Builder,
+    pub store: Arc<Store>,
+    pub rations: Arc<Rations>,
+    pub network: ProxyNetwork,
+}
+
+pub struct Job {
+    pub submitted: Submitted,
+    pub admitted: Admitted,
+    pub control: Arc<Control>,
+    pub state: Option<StateLease>,
+    pub queued: Duration,
+    pub share: Arc<Share>,
+}
+
+impl Job {
+    /// Without a uid of its own, a sandbox can only get a run's state from bubblewrap, and so starts cold.
+    pub fn can_start_warm(&self, services: &Services) -> bool {
+        self.state.is_none() || services.builder.host.slots.range().is_some()
+    }
+}
+
+/// Runs `job` in `parked`, or in a sandbox built now. The second value holds only descriptors of what has been
+/// removed; dropping it can wait for the disk, so that is left until the caller has its answer.
+pub fn operate(
+    services: &Services,
+    job: &Job,
+    parked: Option<Parked>,
+    forward: Option<Box<dyn Forward>>,
+    timings: &mut Timings,
+) -> (Outcome, Option<Resources>) {
+    let (dispatch, is_streamed) = (&job.submitted.dispatch, forward.is_some());
+    let (mut sandbox, limits) = match obtain(services, job, parked, timings) {
+        Ok(obtained) => obtained,
+        Err(Unbuilt { error, torn_down }) => return (never_ran(job, &error, torn_down), None),
+    };
+    let rationed = sandbox.projects().filter(|_| job.admitted.kind.handler.spawns());
+    let ration = services.rations.enter(&dispatch.org_id, &job.control, rationed, &job.admitted.limits);
+    let (mut running, inputs) = match start(services, job, &mut sandbox, forward) {
+        Ok(started) => started,
+        Err(error) => {
+            ration.as_ref().map(Ration::end);
+            return (never_ran(job, &error, Some(sandbox.tear_down())), None);
+        }
+    };
+    // The payload is starting, and these need not delay it.
+    let (profile_hash, inputs_hash) = (sandbox.profile_hash(job.admitted.allows_all), inputs.hash());
+    let (seccomp_hash, observed) = (sandbox.seccomp_hash().clone(), sandbox.observed.clone());
+    let (network, proxy) = (sandbox.network(), sandbox.proxy());
+    timings.finished(Phase::Gate);
+
+    let end = running.watch(&mut sandbox, &job.control, &job.share);
+    timings.finished(Phase::Run);
+    let Stopped { mut resources, spent, killed_processes } = sandbox.stop(running.has_left_nothing(&end));
+    let ended = running.finish(end);
+    job.share.set(Demand::default());
+    timings.finished(Phase::Reap);
+
+    let (landlock, at, duration) = (ended.landlock.clone(), ended.started_at, ended.duration);
+    let launched =
+        Launched { profile_hash, seccomp_hash, inputs_hash, network, proxy, limits, landlock, observed, at, duration };
+    let mut outcome = Outcome { launched: Some(launched), ..Outcome::default() };
+    outcome.count("killedProcesses", if ended.was_outlived { killed_processes } else { 0 });
+    let streams = account(job, ended, spent, ration.as_ref(), &mut outcome);
+    let collected = Collected::gather(&services.store, job, &resources, streams, &mut outcome);
+    timings.finished(Phase::Collect);
+    record_teardown(resources.tear_down(), &mut outcome);
+    drop(ration);
+    timings.finished(Phase::Cleanup);
+    let stored = collected.commit(&services.store, job, &mut outcome);
+    timings.finished(Phase::Commit);
+
+    handlers::conclude(&dispatch.operation, &mut outcome, &Findings { stored, input_bytes: inputs.read_bytes });
+    if is_streamed {
+        outcome.output.iter_mut().for_each(|stream| stream.inline = None);
+        outcome.extensions.insert("streamed".to_owned(), true.into());
+    }
+    (outcome, Some(resources))
+}
+
+/// A sandbox with the job's limits, and with the run's state if the job wants it.
+fn obtain(
+    services: &Services,
+    job: &Job,
+    parked: Option<Parked>,
+    timings: &mut Timings,
+) -> Result<(Sandbox, Limits), Unbuilt> {
+    let (dispatch, limits) = (&job.submitted.dispatch, job.admitted.limits);
+    let quota = limits.quota(Root::State).unwrap_or_default();
+    let admit = || services.store.admit_state(&dispatch.run_key());
+    let state = job.state.as_ref().map(|lease| admit().and_then(|()| lease.open(quota))).transpose();
+    let state = state.map_err(|error| Unbuilt { error: error.into(), torn_down: None })?;
+    let bound_state = job.state.as_ref().filter(|_| !job.can_start_warm(services)).map(StateLease::path);
+    let parked = parked.map_or_else(|| services.builder.build(&job.admitted.kind, bound_state.as_deref()), Ok)?;
+    timings.finished(Phase::Build);
+    parked.admit(limits, dispatch.operation.exec().and_then(|args| args.limits?.stack_bytes).is_some(), state)
+}
+
+/// An error may be a `Verdict` or a `StoreError`. After one, no payload has run.
+fn start<'a>(
+    services: &Services,
+    job: &'a Job,
+    sandbox: &mut Sandbox,
+    forward: Option<Box<dyn Forward>>,
+) -> anyhow::Result<(Running<'a>, Inputs)> {
+    let (dispatch, admitted) = (&job.submitted.dispatch, &job.admitted);
+    let mut inputs = Inputs::show(&services.store, dispatch, sandbox)?;
+    checkpoint(Step::Inputs)?;
+    let command = handlers::command(dispatch, admitted, &mut inputs, sandbox, forward)?;
+    if let Some(program) = &admitted.program {
+        sandbox.allow(&Allowlist { listed: &dispatch.allowed_executables, program, admitted })?;
+    }
+    if dispatch.network == Network::ProxyOnly {
+        sandbox.connect(&services.network, dispatch.operation.exec().and_then(|args| args.egress.as_deref()))?;
+    }
+    Ok((sandbox.start(command, &job.control)?, inputs))
+}
+
+fn never_ran(job: &Job, error: &anyhow::Error, torn_down: Option<TornDown>) -> Outcome {
+    let mut outcome = Outcome::from(verdicts::of_error(error, Reason::SandboxSetupFailed));
+    job.control.seal().into_iter().for_each(|interruption| outcome.note(interruption.into()));
+    torn_down.into_iter().for_each(|torn_down| record_teardown(torn_down, &mut outcome));
+    outcome
+}
+
+/// Gives the verdict, and returns the streams that are to be stored.
+fn account(
+    job: &Job,
+    Ended { end, output, .. }: Ended,
+    spent: anyhow::Result<Spent>,
+    ration: Option<&Ration>,
+    outcome: &mut Outcome,
+) -> Vec<(ArtifactPath, File)> {
+    job.control.seal().into_iter().for_each(|interruption| outcome.note(interruption.into()));
+    let spent = spent.inspect_err(|error| outcome.note(verdicts::of_error(error, Reason::HandlerFailed))).ok();
+    outcome.usage = spent.as_ref().map(|spent| spent.usage.clone());
+    outcome.usage.iter_mut().for_each(|usage| usage.queued_ms = job.queued.as_millis() as u64);
+    let (spent, rationed_roots) = (spent.unwrap_or_default(), ration.map(Ration::end).unwrap_or_default());
+    outcome.count("neighbourWaitMs", spent.sampled.credit.as_millis() as u64);
+    let (is_over_cap, is_file_cut) = (output.is_over_cap, output.is_file_cut);
+    verdicts::judge(job, end, &verdicts::Counters { spent, rationed_roots, is_over_cap, is_file_cut }, outcome);
+    outcome.extensions.extend(job.admitted.breadth().map(|breadth| ("allowAll".to_owned(), breadth.into())));
+    if output.cuts != [None, None] {
+        outcome.extensions.insert("cutAt".to_owned(), json!({"stdout": output.cuts[0], "stderr": output.cuts[1]}));
+    }
+    (outcome.output, outcome.truncated) = (output.delivered, is_over_cap || is_file_cut);
+    let files = stream_paths(&job.submitted.dispatch).into_iter().zip(output.files);
+    files.filter_map(|(path, file)| path.zip(file)).collect()
+}
+
+/// Where stdout and stderr are stored, if any of them is.
+fn stream_paths(dispatch: &Dispatch) -> [Option<ArtifactPath>; 2] {
+    let Some(args) = dispatch.operation.exec() else { return [None, None] };
+    let overflow = |name| format!("{OVERFLOW_FOLDER}/{}/{name}", dispatch.id).parse().ok();
+    [(&args.stdout_to, "stdout"), (&args.stderr_to, "stderr")]
+        .map(|(path, name)| path.clone().or_else(|| overflow(name)))
+}
+
+fn record_teardown(torn_down: TornDown, outcome: &mut Outcome) {
+    if !torn_down.is_complete() {
+        let message =
+            "something of the sandbox could not be removed, and is kept out of use; the supervisor's log says what";
+        outcome.note(Verdict::new(Reason::CleanupFailed, message));
+    }
+    (outcome.cleanup, outcome.egress) = (torn_down.cleanup, torn_down.egress);
+}

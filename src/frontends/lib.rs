@@ -1,0 +1,3 @@
+//! Other products' protocols, served by a client of the daemon.
+
+pub mod mcp;

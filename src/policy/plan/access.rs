@@ -1,0 +1,70 @@
+//! What the two Landlock layers grant: sandbox-init's, and the payload's inside it.
+
+use std::collections::BTreeSet;
+
+use super::Inputs;
+use super::mounts::{Layout, PROBE_FOLDER, SHARED_MEMORY, Source, TMP};
+use crate::{Root, WORKSPACE};
+use protocol::wire::is_within;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub enum Access {
+    /// List folders. It includes `REFER`, without which no file could move between folders.
+    List,
+    Read,
+    Execute,
+    /// Write to what exists, and control a device.
+    Use,
+    /// Make, change and remove files.
+    Write,
+}
+
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub struct Grants {
+    pub sandbox: Vec<(String, Access)>,
+    /// To these are added the right to read all but `closed`, and to execute what the dispatch lists.
+    pub payload: Vec<(String, Access)>,
+    /// The loader would run any program that it can read, so in these folders only listed ones are readable.
+    pub closed: Vec<String>,
+}
+
+impl Grants {
+    pub fn new(inputs: &Inputs<'_>, layout: &Layout) -> Self {
+        let grant = |path: &str, access| (path.to_owned(), access);
+        if !inputs.entry.handler.spawns() {
+            let roots = inputs.entry.writable.iter().map(|root| grant(root.path(), Access::Write));
+            let sandbox = roots.chain([grant(Root::Input.path(), Access::Read)]).collect();
+            return Self { sandbox, ..Self::default() };
+        }
+        let both = [
+            grant("/", Access::List),
+            grant("/dev", Access::Use),
+            grant("/proc", Access::Use),
+            grant(SHARED_MEMORY, Access::Write),
+        ];
+        // The run's state is attached after this layer is applied, so it grants the folder around the roots.
+        let mut sandbox = vec![grant("/", Access::Execute), grant(WORKSPACE, Access::Write)];
+        let mut payload = Vec::new();
+        for mount in layout.mounts.iter().filter(|mount| matches!(mount.source, Source::Root(_)) || mount.target == TMP)
+        {
+            sandbox.extend((mount.target == TMP).then(|| grant(TMP, Access::Write)));
+            payload.extend(mount.writable.then(|| grant(&mount.target, Access::Write)));
+            payload.extend((!mount.noexec).then(|| grant(&mount.target, Access::Execute)));
+        }
+        sandbox.extend(both.clone());
+        payload.extend(both);
+        if inputs.open {
+            payload.push(grant("/", Access::Execute));
+            return Self { sandbox, payload, closed: Vec::new() };
+        }
+        let closed =
+            inputs.resolved.program_folders.iter().cloned().chain(inputs.probe.then(|| PROBE_FOLDER.to_owned()));
+        Self { sandbox, payload, closed: closed.collect() }
+    }
+
+    /// The folders that lead to a closed one. The root is `""`.
+    pub fn on_the_way(&self) -> BTreeSet<&str> {
+        let above = self.closed.iter().flat_map(|folder| folder.match_indices('/').map(|(end, _)| &folder[..end]));
+        above.chain([""]).filter(|folder| !self.closed.iter().any(|closed| is_within(folder, closed))).collect()
+    }
+}

@@ -1,0 +1,97 @@
+//! How a sandbox is built, as a pure function of policy.
+
+pub mod access;
+pub mod bwrap;
+pub mod environment;
+pub mod etc;
+pub mod machine;
+pub mod mounts;
+#[cfg(test)]
+mod properties;
+pub mod seccomp;
+
+use serde::Serialize;
+use serde_json::json;
+
+use crate::limits::ProfileLimits;
+use crate::manifest::{OperationEntry, Profile, Runtime};
+use protocol::wire::{Digest, Network};
+
+/// A runtime as this host has it.
+#[derive(Clone, Debug)]
+pub struct Resolved {
+    pub binds: Vec<Bind>,
+    /// The `bin` folders of the binds, as the sandbox sees them.
+    pub program_folders: Vec<String>,
+    /// Of all that `/etc` holds.
+    pub etc_hash: Digest,
+}
+
+#[derive(Clone, Debug)]
+pub struct Bind {
+    /// With every symlink followed.
+    pub source: String,
+    pub target: String,
+}
+
+/// The files that build and bind a sandbox.
+#[derive(Clone, Debug, Serialize)]
+pub struct Tools {
+    pub bwrap_path: String,
+    pub bwrap: Digest,
+    pub sandbox_init: Digest,
+    pub capability_shell: Digest,
+    pub seccomp: Digest,
+    pub manifest: Digest,
+}
+
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub entry: &'a OperationEntry,
+    pub profile: &'a Profile,
+    pub runtime: &'a Runtime,
+    pub resolved: &'a Resolved,
+    pub tools: &'a Tools,
+    pub probe: bool,
+    /// Whether any program may start.
+    pub open: bool,
+    /// Whether bubblewrap binds the run's state, because the supervisor cannot attach it later.
+    pub binds_state: bool,
+}
+
+/// All that is known of a sandbox before its request.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub layout: mounts::Layout,
+    pub argv: Vec<bwrap::Word>,
+    pub grants: access::Grants,
+    hash: Digest,
+}
+
+impl Plan {
+    pub fn new(inputs: &Inputs<'_>) -> Self {
+        let layout = mounts::Layout::new(inputs);
+        let (argv, grants) = (bwrap::argv(&layout), access::Grants::new(inputs, &layout));
+        let Inputs { runtime, profile, .. } = inputs;
+        let size = machine::Size::new(&profile.limits, u64::MAX);
+        let hash = Digest::of_json(&json!({
+            "argv": argv.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "noexec": layout.mounts.iter().map(|mount| mount.noexec).collect::<Vec<_>>(),
+            "landlock": grants,
+            "etc": inputs.resolved.etc_hash,
+            "environment": environment::generate(runtime, profile, size, false),
+            "limits": profile.limits,
+            "tools": inputs.tools,
+        }));
+        Self { layout, argv, grants, hash }
+    }
+
+    /// `sandboxProfileHash`: the plan, and the parts of the boundary that a request chooses.
+    pub fn profile_hash(&self, network: Network, limits: &ProfileLimits, state: bool, allows_all: bool) -> Digest {
+        let ProfileLimits { memory_max_bytes, pids_max, cpu_time_ms, stack_bytes, .. } = limits;
+        Digest::of_json(&(&self.hash, network, state, allows_all, memory_max_bytes, pids_max, cpu_time_ms, stack_bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests;

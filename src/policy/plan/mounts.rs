@@ -1,0 +1,161 @@
+//! The files that a sandbox sees, and the check of them against the kernel's mount table.
+
+use super::{Inputs, machine};
+use crate::forbidden::overlap;
+use crate::manifest::PROBE_PATH;
+use crate::{Root, WORKSPACE};
+use protocol::wire::is_within;
+
+pub const SHARED_MEMORY: &str = "/dev/shm";
+pub const TMP: &str = "/tmp";
+pub const VAR_TMP: &str = "/var/tmp";
+pub const PROBE_FOLDER: &str = "/selftest/bin";
+/// The probe again, under a name that no profile approves.
+const UNLISTED_PROBE_PATH: &str = "/selftest/bin/unlisted";
+/// The host's devices that bubblewrap binds.
+pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Host(String),
+    Etc,
+    Machine,
+    /// Another path of the sandbox, with its options. The supervisor binds it, far faster than bubblewrap would.
+    Alias(&'static str),
+    Root(Root),
+    Proc,
+    /// A read-only cover that the supervisor adds. The sandbox owns its namespaces, and so their settings.
+    Sysctls,
+    Devices,
+    Memory {
+        max_bytes: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    pub source: Source,
+    pub target: String,
+    pub writable: bool,
+    /// bubblewrap cannot set this; the supervisor does, at the gate.
+    pub noexec: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    pub folders: Vec<String>,
+    pub mounts: Vec<Mount>,
+    pub symlinks: Vec<(String, String)>,
+    pub probe_copies: Vec<String>,
+}
+
+impl Mount {
+    fn read_only(source: Source, target: &str) -> Self {
+        Self { source, target: target.to_owned(), writable: false, noexec: false }
+    }
+
+    pub fn root(root: Root, executable: bool) -> Self {
+        Self { writable: root != Root::Input, noexec: !executable, ..Self::read_only(Source::Root(root), root.path()) }
+    }
+}
+
+impl Layout {
+    pub fn new(inputs: &Inputs<'_>) -> Self {
+        let spawns = inputs.entry.handler.spawns();
+        let mut layout = Self { folders: vec![WORKSPACE.to_owned()], ..Self::default() };
+        if spawns {
+            layout.add_runtime(inputs);
+        }
+        layout.mounts.push(Mount { writable: true, ..Mount::read_only(Source::Proc, "/proc") });
+        layout.mounts.push(Mount::read_only(Source::Sysctls, "/proc/sys"));
+        layout.mounts.push(Mount::read_only(Source::Devices, "/dev"));
+        if spawns {
+            let source = Source::Memory { max_bytes: inputs.profile.limits.shm_max_bytes };
+            let noexec = !inputs.open;
+            layout.mounts.push(Mount { writable: true, noexec, ..Mount::read_only(source, SHARED_MEMORY) });
+            layout.mounts.push(Mount { noexec: true, ..Mount::read_only(Source::Machine, machine::SYS) });
+            layout.mounts.extend(machine::COVERS.map(|(file, target)| Mount::read_only(Source::Alias(file), target)));
+        }
+        for root in Root::ALL.into_iter().filter(|root| *root == Root::Input || inputs.entry.writable.contains(root)) {
+            let mount = Mount::root(root, spawns && inputs.profile.runs_from(root));
+            match root {
+                Root::State if !inputs.binds_state => layout.folders.push(mount.target),
+                Root::Tmp => layout.add_tmp(mount),
+                _ => layout.mounts.push(mount),
+            }
+        }
+        layout
+    }
+
+    fn add_tmp(&mut self, mount: Mount) {
+        let alias = Mount { source: Source::Alias(Root::Tmp.path()), target: TMP.to_owned(), ..mount };
+        self.folders.push(TMP.to_owned());
+        self.mounts.extend([mount, alias]);
+        let taken = self.mounts.iter().map(|mount| &mount.target).chain(self.symlinks.iter().map(|(path, _)| path));
+        if !taken.into_iter().any(|path| overlap(path, VAR_TMP)) {
+            self.symlinks.push((VAR_TMP.to_owned(), TMP.to_owned()));
+        }
+    }
+
+    /// Each path that the supervisor binds, and where.
+    pub fn aliases(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.mounts.iter().filter_map(|mount| match mount.source {
+            Source::Alias(path) => Some((path, mount.target.as_str())),
+            _ => None,
+        })
+    }
+
+    fn add_runtime(&mut self, inputs: &Inputs<'_>) {
+        let binds = inputs.resolved.binds.iter();
+        self.mounts.extend(binds.map(|bind| Mount::read_only(Source::Host(bind.source.clone()), &bind.target)));
+        self.mounts.push(Mount { noexec: true, ..Mount::read_only(Source::Etc, "/etc") });
+        self.symlinks.extend(inputs.runtime.symlinks.iter().map(|(path, target)| (path.to_string(), target.clone())));
+        if inputs.probe {
+            self.folders.extend(["/selftest".to_owned(), PROBE_FOLDER.to_owned()]);
+            self.probe_copies.extend([PROBE_PATH.to_owned(), UNLISTED_PROBE_PATH.to_owned()]);
+        }
+    }
+}
+
+/// Compares the text of `/proc/PID/mountinfo` with the planned mounts, and names the first difference.
+pub fn verify(planned: &[Mount], mountinfo: &str) -> Result<(), String> {
+    let mut missing: Vec<&str> = planned.iter().map(|mount| mount.target.as_str()).collect();
+    for line in mountinfo.lines() {
+        let mut fields = line.split(' ').skip(4);
+        let (Some(point), Some(options)) = (fields.next(), fields.next()) else {
+            return Err(format!("cannot read the mount {line:?}"));
+        };
+        let point = unescape(point);
+        missing.retain(|target| *target != point);
+        let needed =
+            needed_options(planned, &point).ok_or_else(|| format!("{point} is mounted but was not planned"))?;
+        if let Some(option) = needed.iter().find(|needed| !options.split(',').any(|option| option == **needed)) {
+            return Err(format!("{point} is mounted without {option}"));
+        }
+    }
+    missing.first().map_or(Ok(()), |target| Err(format!("{target} is not mounted")))
+}
+
+fn needed_options(planned: &[Mount], point: &str) -> Option<Vec<&'static str>> {
+    if point == "/" {
+        return Some(vec!["ro", "nosuid", "nodev"]);
+    }
+    if DEVICES.contains(&point) || point == "/dev/pts" {
+        return Some(vec!["nosuid"]);
+    }
+    let around = planned.iter().filter(|mount| is_within(point, &mount.target));
+    let mount = around.max_by_key(|mount| mount.target.len())?;
+    // A runtime folder brings its own mounts along, and bubblewrap covers parts of /proc from uid 0.
+    let is_itself = mount.target == point;
+    if !is_itself && !matches!(mount.source, Source::Host(_) | Source::Proc) {
+        return None;
+    }
+    let mut needed = vec!["nosuid", "nodev", if mount.writable && is_itself { "rw" } else { "ro" }];
+    needed.extend(mount.noexec.then_some("noexec"));
+    Some(needed)
+}
+
+/// A path as the mount table writes it.
+pub fn unescape(path: &str) -> String {
+    path.replace("\\040", " ").replace("\\134", "\\")
+}

@@ -1,0 +1,4 @@
+//! What callers send and receive, and the check of a result. No I/O.
+
+pub mod verify;
+pub mod wire;

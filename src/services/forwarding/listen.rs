@@ -1,0 +1,119 @@
+//! Serves a router on TCP, with or without TLS, until SIGTERM or SIGINT.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Router;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use sd_notify::NotifyState;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use config::credential;
+use config::files::read_text;
+use server::serve_connection;
+
+/// Also ends an idle connection, so it is longer than the minute for which load balancers keep one.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(65);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const BACKLOG: u32 = 4096;
+const THREADS_MAX: usize = 4;
+
+/// These services mostly wait, and each thread costs memory.
+pub fn run_service(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let outcome = runtime.block_on(service);
+    runtime.shutdown_background();
+    outcome
+}
+
+fn acceptor(cert: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read_text(&credential(cert))?.as_bytes()).collect();
+    let chain = chain.with_context(|| format!("{} holds no PEM certificate", cert.display()))?;
+    let secret = PrivateKeyDer::from_pem_slice(read_text(&credential(key))?.as_bytes());
+    let secret = secret.ok().with_context(|| format!("{} holds no PEM private key", key.display()))?;
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = rustls::ServerConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, secret)
+        .with_context(|| format!("cannot use {} with {}", cert.display(), key.display()))?;
+    Ok(Arc::new(config).into())
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Listener {
+    /// `tls` is a certificate chain and its key.
+    pub fn bind(address: SocketAddr, tls: Option<(&Path, &Path)>) -> anyhow::Result<Self> {
+        let tls = tls.map(|(cert, key)| acceptor(cert, key)).transpose()?;
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        };
+        if tls.is_none() && !address.ip().is_loopback() {
+            tracing::warn!("tokens and output cross the network in the clear; set tlsCert and tlsKey");
+        }
+        Ok(Self { socket: bind().with_context(|| format!("cannot listen on {address}"))?, tls })
+    }
+
+    /// After the signal, answers in progress and then `background` get `drain` to finish.
+    pub async fn serve(self, router: Router, drain: Duration, background: impl Future) -> anyhow::Result<()> {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let connections = GracefulShutdown::new();
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        tracing::info!("listening on {scheme}://{}", self.socket.local_addr()?);
+        sd_notify::notify(&[NotifyState::Ready])?;
+        loop {
+            let accepted = tokio::select! {
+                accepted = self.socket.accept() => accepted,
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+            };
+            match accepted {
+                Ok((stream, _)) => {
+                    tokio::spawn(connection(stream, self.tls.clone(), router.clone(), connections.watcher()));
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+        drop(self);
+        sd_notify::notify(&[NotifyState::Stopping])?;
+        let drained = async {
+            connections.shutdown().await;
+            background.await;
+        };
+        if timeout(drain, drained).await.is_err() {
+            tracing::warn!("stopping with requests in progress, after drainSeconds");
+        }
+        Ok(())
+    }
+}
+
+async fn connection(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router, watcher: Watcher) {
+    if stream.set_nodelay(true).is_err() {
+        return;
+    }
+    let Some(tls) = tls else { return serve_connection(stream, router, HEAD_TIMEOUT, watcher).await };
+    if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
+        serve_connection(stream, router, HEAD_TIMEOUT, watcher).await;
+    }
+}

@@ -1,0 +1,61 @@
+//! What the gateway tells an operator's Prometheus.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use super::Gateway;
+use super::conclusion::Answer;
+use protocol::wire::OrgId;
+
+/// Label values are org ids and error codes, which need no escaping.
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Metrics {
+    answers: Family<Labels, Counter>,
+    limited: Family<Labels, Counter>,
+    seconds: Histogram,
+    pub unauthorized: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let seconds = Histogram::new(exponential_buckets(0.001, 4.0, 11));
+        Self { answers: Family::default(), limited: Family::default(), seconds, unauthorized: Counter::default() }
+    }
+}
+
+impl Metrics {
+    pub fn answered(&self, org: &OrgId, answer: &Answer, took: Duration) {
+        let code = answer.as_ref().map_or_else(|body| body.error.code.as_str(), |_| "ok");
+        self.answers.get_or_create(&vec![("org", org.to_string()), ("code", code.to_owned())]).inc();
+        self.seconds.observe(took.as_secs_f64());
+    }
+
+    pub fn limited(&self, org: &OrgId, limit: &str) {
+        self.limited.get_or_create(&vec![("org", org.to_string()), ("limit", limit.to_owned())]).inc();
+    }
+}
+
+impl Gateway {
+    pub(super) fn registry(&self) -> Registry {
+        let (open, in_flight) = (Gauge::<i64>::default(), Family::<Labels, Gauge>::default());
+        open.set(self.authority.clearance().is_ok().into());
+        for org in self.orgs.lock().values() {
+            let taken = org.allowance.max_concurrent - org.operations.available_permits();
+            in_flight.get_or_create(&vec![("org", org.id.to_string())]).set(taken as i64);
+        }
+        let (mut registry, metrics) = (Registry::with_prefix("sandbox_gateway"), &self.metrics);
+        registry.register("open", "1 if it has a cutover record and a trusted key", open);
+        registry.register("operations", "Answered dispatches, by `ok` or the error's code", metrics.answers.clone());
+        registry.register("operations_in_flight", "Operations that hold one of an org's slots", in_flight);
+        registry.register("operation_seconds", "From admission to the answer", metrics.seconds.clone());
+        registry.register("org_limits", "Requests that an org's limit refused", metrics.limited.clone());
+        registry.register("unauthorized", "Requests without a valid token", metrics.unauthorized.clone());
+        registry
+    }
+}

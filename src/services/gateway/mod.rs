@@ -1,0 +1,121 @@
+//! What an application calls. It knows the tenants, believes nothing that a worker says without evidence, and
+//! records every operation before it answers.
+
+mod clearance;
+mod conclusion;
+mod files;
+mod info;
+mod listings;
+mod metrics;
+mod operation;
+mod reply;
+mod settler;
+mod tenant;
+mod tracking;
+mod upstream;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use axum::Router;
+use axum::extract::State;
+use axum::routing::{get, post};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::control_dir::tokens::Tokens;
+use crate::forwarding::listen::Listener;
+use crate::forwarding::{self, RUN};
+use crate::ledger::{self, Ledger};
+use config::files::Watched;
+use config::{Config, GatewayConfig};
+use policy::manifest::Manifest;
+use protocol::wire::{ApiError, ErrorCode, OrgId};
+use server::with_fallbacks;
+
+struct Gateway {
+    config: GatewayConfig,
+    development: bool,
+    manifest: Manifest,
+    tokens: Watched<Tokens>,
+    authority: clearance::Authority,
+    workers: upstream::Workers,
+    ledger: Ledger,
+    orgs: Mutex<HashMap<OrgId, Arc<tenant::Org>>>,
+    metrics: metrics::Metrics,
+    /// Each piece of work that must outlast its caller holds a receiver.
+    detached: watch::Sender<()>,
+}
+
+type Shared = State<Arc<Gateway>>;
+
+/// The org settings must name profiles that exist.
+pub fn check_profiles(config: &GatewayConfig, manifest: &Manifest) -> anyhow::Result<()> {
+    for (key, settings) in config.org_tables() {
+        let unknown = settings.profiles.iter().flatten().find(|name| manifest.profile(name).is_none());
+        ensure!(unknown.is_none(), "{key}.profiles: the manifest has no profile {:?}", unknown.map_or("", |name| name));
+    }
+    Ok(())
+}
+
+pub async fn serve(config: &Config, manifest: Manifest, development: bool) -> anyhow::Result<()> {
+    let settings = &config.gateway;
+    ensure!(!development || settings.listen.ip().is_loopback(), "a development gateway listens on loopback only");
+    check_profiles(settings, &manifest)?;
+    let location = ledger::locate(settings)?;
+    let gateway = Arc::new(Gateway {
+        config: settings.clone(),
+        development,
+        tokens: Watched::new(config.tokens_file(), Tokens::load)?,
+        authority: clearance::Authority::new(config, &manifest, development)?,
+        workers: upstream::Workers::new(config)?,
+        ledger: tokio::task::spawn_blocking(move || Ledger::open(&location)).await.context("the ledger failed")??,
+        manifest,
+        orgs: Mutex::default(),
+        metrics: metrics::Metrics::default(),
+        detached: watch::Sender::new(()),
+    });
+    if let Err(closed) = gateway.authority.clearance() {
+        tracing::warn!("{closed}");
+    }
+    let listener = Listener::bind(settings.listen, settings.tls_cert.as_deref().zip(settings.tls_key.as_deref()))?;
+    let drain = Duration::from_secs(settings.drain_seconds);
+    tokio::spawn(settler::settle_for_ever(gateway.clone()));
+    listener.serve(router(gateway.clone()), drain, gateway.detached.closed()).await
+}
+
+fn router(gateway: Arc<Gateway>) -> Router {
+    let routes = Router::new()
+        .route(forwarding::OPS, post(operation::dispatch).get(listings::operations))
+        .route(forwarding::RUNS, get(listings::runs))
+        .route(forwarding::CANCEL, post(tracking::cancel))
+        .route(&format!("{RUN}/ops/{{id}}"), get(tracking::progress))
+        .route(&format!("{RUN}/events"), get(tracking::events))
+        .route(forwarding::HEALTH, get(info::health))
+        .route(forwarding::MANIFEST, get(info::manifest))
+        .route(forwarding::KEYS, get(info::keys))
+        .route(forwarding::OPENAPI, get(async || axum::Json(protocol::wire::openapi())))
+        .route("/metrics", get(info::metrics));
+    with_fallbacks(forwarding::with_file_routes(routes, files::serve))
+        .layer(axum::middleware::from_fn_with_state(gateway.clone(), tenant::authenticate))
+        .route(forwarding::READY, get(info::ready))
+        .with_state(gateway)
+}
+
+impl Gateway {
+    /// Runs `work` to its end, even if the caller goes away.
+    fn detach<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> impl Future<Output = Result<T, ApiError>> + 'static {
+        let held = self.detached.subscribe();
+        let task = tokio::spawn(async move { (work.await, held).0 });
+        async { task.await.map_err(|_| internal()) }
+    }
+}
+
+fn internal() -> ApiError {
+    ApiError::new(ErrorCode::Internal, "the gateway failed; its log says why")
+}

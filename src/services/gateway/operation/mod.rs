@@ -1,0 +1,256 @@
+//! One operation's way through the gateway: admit, record, dispatch, verify, record, answer.
+
+mod relay;
+mod repeat;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::http::{Method, header};
+use axum::response::Response;
+use bytes::Bytes;
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use self::relay::{Attempt, is_stream};
+use super::clearance::Clearance;
+use super::conclusion::{Answer, Conclusion, as_recorded, refused};
+use super::reply::Reply;
+use super::tenant::Tenant;
+use super::upstream::Refusal;
+use super::{Gateway, Shared, files, internal};
+use crate::forwarding::{self, BODY_TIMEOUT};
+use crate::ledger::Subject;
+use crate::ledger::events::{self, Begun};
+use client::transport::{read_whole, whole};
+use policy::admission::{self, Verdict};
+use protocol::verify::{self, Expected, ReceivedHashes};
+use protocol::wire::{
+    ApiError, BODY_MAX_BYTES, ErrorCode, ExecArgs, Input, NDJSON, Operation, Reason, RunId, Submitted,
+};
+use server::{read_body, wants_stream};
+
+const POLL_PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+/// The pauses before each attempt to record a final event.
+const RECORD_PAUSES_MS: [u64; 4] = [0, 200, 1000, 3000];
+
+struct Job {
+    gateway: Arc<Gateway>,
+    tenant: Tenant,
+    clearance: Clearance,
+    submitted: Submitted,
+    subject: Subject,
+    streamed: bool,
+}
+
+pub async fn dispatch(State(gateway): Shared, tenant: Tenant, request: Request) -> Result<Response, ApiError> {
+    // The slot comes before the body, so that it also bounds an org's share of the gateway's memory.
+    let slot = tenant.org.operations.clone().try_acquire_owned().map_err(|_| {
+        let most = tenant.org.allowance.max_concurrent;
+        gateway.metrics.limited(&tenant.org.id, "concurrency");
+        ApiError::new(ErrorCode::OrgLimit, format!("the org may run {most} operations at once (maxConcurrent)"))
+    });
+    let (clearance, slot) = match gateway.authority.clearance().and_then(|clearance| Ok((clearance, slot?))) {
+        Ok(admitted) => admitted,
+        Err(error) => return Ok(forwarding::refuse(request, error)),
+    };
+    let streamed = wants_stream(request.headers());
+    let body = read_body(request.into_body(), BODY_MAX_BYTES, BODY_TIMEOUT).await?;
+    let submitted = forwarding::parse_dispatch(&body)?;
+    tenant.must_be(&submitted.dispatch.org_id)?;
+    admission::check_roots(&gateway.manifest, &submitted.dispatch)?;
+    let subject = subject_of(&submitted, &tenant, gateway.development);
+    let job = Job { gateway: gateway.clone(), tenant, clearance, submitted, subject, streamed };
+    let admitted = job.admit();
+    let (mut reply, response) = Reply::new();
+    drop(gateway.detach(async move {
+        let started = Instant::now();
+        let answer = match admitted {
+            Ok(timeout) => job.run(body, timeout, &mut reply).await,
+            Err(verdict) => job.never_sent(verdict.into(), &mut reply).await,
+        };
+        let answer = answer.unwrap_or_else(refused);
+        job.gateway.metrics.answered(&job.tenant.org.id, &answer, started.elapsed());
+        drop(job);
+        reply.end(answer, slot).await;
+    }));
+    response.await.map_err(|_| internal())
+}
+
+fn subject_of(submitted: &Submitted, tenant: &Tenant, development: bool) -> Subject {
+    let dispatch = &submitted.dispatch;
+    Subject {
+        org_id: dispatch.org_id.clone(),
+        run_id: dispatch.run_id.clone(),
+        id: dispatch.id.clone(),
+        correlation_id: dispatch.correlation_id.clone(),
+        op: dispatch.operation.name().to_owned(),
+        profile: dispatch.operation.profile().to_owned(),
+        dispatch_hash: submitted.hash.clone(),
+        token_id: tenant.token_id.clone(),
+        development,
+    }
+}
+
+impl Job {
+    /// The operation's deadline, if the org and the manifest allow it.
+    fn admit(&self) -> Result<Duration, Verdict> {
+        let (dispatch, allowed) = (&self.submitted.dispatch, &self.tenant.org.allowance.profiles);
+        let profile = dispatch.operation.profile();
+        let chooses_profile = matches!(dispatch.operation, Operation::ExecArgv(_) | Operation::BrowserAction(_));
+        if chooses_profile && !allowed.iter().any(|name| name == profile) {
+            let message = format!("the org has no profile {profile:?}; it has {}", allowed.join(", "));
+            return Err(Verdict::new(Reason::UnknownProfile, message));
+        }
+        let admitted = admission::admit(&self.gateway.manifest, dispatch, self.streamed, |_| None)?;
+        Ok(Duration::from_millis(admitted.limits.timeout_ms))
+    }
+
+    fn ledger_request(&self) -> events::Request {
+        let operation = &self.submitted.dispatch.operation;
+        let inputs = operation.exec().into_iter().flat_map(|args| args.inputs.iter().flatten().chain(&args.stdin_from));
+        let sources: BTreeSet<&RunId> = inputs.filter_map(|input| input.run()).collect();
+        let can_store = !matches!(operation, Operation::ArtifactRead(_));
+        events::Request {
+            subject: self.subject.clone(),
+            sources: sources.into_iter().cloned().collect(),
+            proposed_host: None,
+            store_max_bytes: can_store.then_some(self.tenant.org.allowance.store_max_bytes),
+        }
+    }
+
+    async fn run(&self, body: Bytes, timeout: Duration, reply: &mut Reply) -> Result<Answer, ApiError> {
+        let Self { gateway, tenant, .. } = self;
+        let mut request = self.ledger_request();
+        if request.sources.len() > events::SOURCES_MAX {
+            return Err(ApiError::invalid("args.inputs", format!("must name at most {} runs", events::SOURCES_MAX)));
+        }
+        let patience = timeout + Duration::from_secs(gateway.config.queue_seconds);
+        let (give_up, mut pause) = (Instant::now() + patience, POLL_PAUSES.0);
+        loop {
+            let attempt = request.clone();
+            match gateway.ledger.write(tenant.org.id.clone(), |ledger| events::begin(ledger, attempt)).await? {
+                Begun::Go(host) => return self.execute(body, &host, patience, reply).await,
+                Begun::Unplaced => match gateway.workers.propose_host(&self.subject.key().run).await {
+                    Ok(host) => request.proposed_host = Some(host),
+                    Err(refusal) => return self.never_sent(refusal.into(), reply).await,
+                },
+                Begun::StoreFull if files::frees_space(gateway, &tenant.org).await => {}
+                Begun::StoreFull => return Err(files::store_limit(gateway, &tenant.org)),
+                Begun::Apart(source) => {
+                    let rule = format!(
+                        "the run {source} is on another host; take inputs from it in a new run's first request"
+                    );
+                    return Err(ApiError::invalid("args.inputs", rule));
+                }
+                Begun::Repeat(event) => match self.repeat(&event, give_up, reply).await? {
+                    Some(answer) => return Ok(answer),
+                    None if reply.is_abandoned() || Instant::now() > give_up => return Err(Refusal::lost().into()),
+                    None => {
+                        sleep(pause).await;
+                        pause = POLL_PAUSES.1.min(pause * 2);
+                    }
+                },
+            }
+        }
+    }
+
+    /// Records an operation that ended before it reached a worker.
+    async fn never_sent(&self, conclusion: Conclusion, reply: &mut Reply) -> Result<Answer, ApiError> {
+        let (subject, outcome) = (self.subject.clone(), conclusion.outcome);
+        let org = self.tenant.org.id.clone();
+        match self.gateway.ledger.write(org, |ledger| events::refuse(ledger, subject, outcome)).await? {
+            None => Ok(conclusion.answer),
+            Some(earlier) => {
+                let deadline = Instant::now() + forwarding::ANSWER_TIMEOUT;
+                self.repeat(&earlier, deadline, reply).await?.ok_or_else(|| Refusal::lost().into())
+            }
+        }
+    }
+
+    async fn execute(
+        &self,
+        body: Bytes,
+        host: &str,
+        patience: Duration,
+        reply: &mut Reply,
+    ) -> Result<Answer, ApiError> {
+        let conclusion = self.exchange(body, host, patience, reply).await.unwrap_or_else(Conclusion::from);
+        self.record(conclusion, host).await
+    }
+
+    async fn exchange(
+        &self,
+        body: Bytes,
+        host: &str,
+        patience: Duration,
+        reply: &mut Reply,
+    ) -> Result<Conclusion, Refusal> {
+        let (workers, deadline) = (&self.gateway.workers, Instant::now() + patience);
+        let mut request = workers.request_at(Method::POST, forwarding::OPS, &self.subject.key().run, Some(host));
+        request = request.header(header::CONTENT_TYPE, "application/json");
+        request = request.header(header::ACCEPT, if self.streamed { NDJSON } else { "application/json" });
+        if let Some(fingerprints) = self.clearance.fingerprints() {
+            request = request.header(forwarding::RECORDS_HEADER, fingerprints);
+        }
+        let response = workers.send(request, whole(body), patience).await?;
+        if self.streamed && is_stream(&response) {
+            return self.relay(response.into_body(), Attempt::First, deadline, reply).await;
+        }
+        let document = timeout_at(deadline, read_whole(response.into_body(), self.gateway.result_max_bytes())).await;
+        let document = document.map_err(|_| Refusal::lost())??;
+        Ok(forwarding::compute(document.len(), || match verify::parse(&document) {
+            Ok(raw) => self.conclude(raw, &ReceivedHashes::default()),
+            Err(rejection) => rejection.into(),
+        }))
+    }
+
+    fn conclude(&self, raw: Value, received: &ReceivedHashes) -> Conclusion {
+        Conclusion::of(raw, Expected::dispatch(&self.submitted).received(received), &self.clearance)
+    }
+
+    /// No result is given out before the ledger has it.
+    async fn record(&self, conclusion: Conclusion, host: &str) -> Result<Answer, ApiError> {
+        let Conclusion { outcome, answer } = conclusion;
+        let Subject { org_id: org, run_id: run, id, .. } = &self.subject;
+        if outcome.code == Some(ErrorCode::BadEvidence) {
+            tracing::error!(%org, %run, %id, host, rule = outcome.reason, "a worker's result does not verify");
+        }
+        // A commit may succeed unseen. If it freed the id, a second one could close the caller's next attempt.
+        let attempts = if outcome.dispatched { RECORD_PAUSES_MS.len() } else { 1 };
+        for pause in RECORD_PAUSES_MS.into_iter().take(attempts) {
+            if pause > 0 {
+                sleep(Duration::from_millis(pause)).await;
+            }
+            let (subject, ours) = (self.subject.clone(), outcome.clone());
+            let written = self.gateway.ledger.write(org.clone(), |ledger| events::finish(ledger, subject, ours));
+            let Ok(stands) = written.await else { continue };
+            if outcome.evidence.is_some() && stands.evidence != outcome.evidence {
+                return Err(as_recorded(&stands));
+            }
+            if outcome.dispatched && self.may_have_changed_the_store(&answer) {
+                files::measure(&self.gateway, &self.subject.key().run, host).await;
+            }
+            return Ok(answer);
+        }
+        tracing::error!(%org, %run, %id, "an operation's end could not be recorded");
+        let message =
+            "the operation was dispatched, but the ledger could not record its end; send it again to collect it";
+        Err(ApiError::new(ErrorCode::LedgerUnavailable, message))
+    }
+
+    fn may_have_changed_the_store(&self, answer: &Answer) -> bool {
+        let Some(result) = answer.as_ref().map_or_else(|error| error.result.as_ref(), Some) else { return true };
+        // Inputs that were staged for the operation go when it ends.
+        let is_staged = |input: &Input| input.path().as_str().starts_with(".staged");
+        let uses_files = |args: &ExecArgs| {
+            args.state == Some(true) || args.inputs.iter().flatten().chain(&args.stdin_from).any(is_staged)
+        };
+        let has_entries = |list: &Value| list.as_array().is_some_and(|entries| !entries.is_empty());
+        self.submitted.dispatch.operation.exec().is_some_and(uses_files)
+            || has_entries(&result["artifacts"])
+            || has_entries(&result["payload"]["nodes"])
+    }
+}

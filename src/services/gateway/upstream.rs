@@ -1,0 +1,188 @@
+//! The way to the workers, and what may be repeated of their refusals.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use http::{Method, Response, StatusCode};
+use hyper::body::Incoming;
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use crate::control_dir::tokens;
+use crate::forwarding::{self, ANSWER_TIMEOUT, HOST_HEADER, RUN_HEADER, SMALL_BODY_MAX_BYTES};
+use client::transport::{Body, Endpoint, Transport, TransportError, read_whole, whole};
+use config::Config;
+use config::files;
+use protocol::wire::{ApiError, ErrorBody, ErrorCode, RunKey, check_id};
+
+const MESSAGE_MAX_CHARS: usize = 400;
+const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// No result came.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub error: ApiError,
+    /// Whether an operation may have run all the same.
+    pub dispatched: bool,
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        refusal.error
+    }
+}
+
+impl From<TransportError> for Refusal {
+    fn from(error: TransportError) -> Self {
+        tracing::warn!("the worker is unavailable: {error}");
+        if error.may_have_been_sent() { Self::lost() } else { Self::unreached() }
+    }
+}
+
+/// Text from a worker, made fit to show to a tenant.
+pub fn sanitised(text: &str) -> String {
+    text.chars().filter(|one| !one.is_control()).take(MESSAGE_MAX_CHARS).collect()
+}
+
+impl Refusal {
+    fn new(code: ErrorCode, message: &str, dispatched: bool) -> Self {
+        Self { error: ApiError::new(code, message), dispatched }
+    }
+
+    fn unreached() -> Self {
+        Self::new(ErrorCode::WorkerUnavailable, "no worker could be reached, so nothing ran; try again", false)
+    }
+
+    pub fn lost() -> Self {
+        let message = "the worker's answer was lost; an operation may have run, and will not be run again";
+        Self::new(ErrorCode::WorkerUnavailable, message, true)
+    }
+
+    pub fn expired() -> Self {
+        let message =
+            "this operation was dispatched before, and its result is gone; the run's events say what is known";
+        Self::new(ErrorCode::ResultExpired, message, true)
+    }
+
+    /// What a tenant is told of a worker's error. A message that may describe the host is replaced.
+    pub fn from_worker(error: &ApiError) -> Self {
+        let code = error.code.clone();
+        match code {
+            ErrorCode::InvalidRequest
+            | ErrorCode::NotFound
+            | ErrorCode::DuplicateId
+            | ErrorCode::AmbiguousId
+            | ErrorCode::RunBusy
+            | ErrorCode::TooLarge
+            | ErrorCode::StoreFull
+            | ErrorCode::CutoverMissing => {
+                let field = error.field.as_deref().map(sanitised);
+                Self { error: ApiError { field, ..ApiError::new(code, sanitised(&error.message)) }, dispatched: false }
+            }
+            ErrorCode::AtCapacity => Self::new(code, "the host is at capacity; try again", false),
+            ErrorCode::HostNotReady => Self::new(code, "the host is not ready; try again", false),
+            ErrorCode::RunHostUnavailable => {
+                Self::new(code, "the host that holds this run's files is away; try again, or start another run", false)
+            }
+            ErrorCode::ResultExpired => Self::expired(),
+            ErrorCode::Unauthorized => {
+                tracing::error!("the worker refuses the gateway's token");
+                Self::unreached()
+            }
+            ErrorCode::Denied | ErrorCode::Timeout | ErrorCode::Cancelled | ErrorCode::OperationFailed => {
+                Self::new(ErrorCode::BadEvidence, "the worker gave a verdict without a signed result", true)
+            }
+            _ => Self::lost(),
+        }
+    }
+}
+
+pub struct Workers(Transport);
+
+impl Workers {
+    pub fn new(config: &Config) -> anyhow::Result<Self> {
+        let endpoint = Endpoint::from_url(&config.gateway.worker).map_err(anyhow::Error::msg)?;
+        let advice = "the gateway needs the workers' token: run `token worker`, or give --worker-token-file";
+        let token = tokens::read_token(&config.worker_token_file()).context(advice)?;
+        let authorities = config.gateway.worker_ca.as_deref().map(files::read_text).transpose()?;
+        let transport = Transport::new(endpoint, Some(&token), authorities.as_deref().map(str::as_bytes));
+        transport.map(Self).map_err(anyhow::Error::msg)
+    }
+
+    /// A request for any worker.
+    pub fn request(&self, method: Method, route: &str) -> http::request::Builder {
+        self.0.request(method, route)
+    }
+
+    /// A request about a run, for its host if it has one. A worker that gives no name is the host `""`.
+    pub fn request_at(&self, method: Method, route: &str, run: &RunKey, host: Option<&str>) -> http::request::Builder {
+        let request = self.request(method, route).header(RUN_HEADER, format!("{}/{}", run.org, run.run));
+        host.filter(|host| !host.is_empty())
+            .into_iter()
+            .fold(request, |request, host| request.header(HOST_HEADER, host))
+    }
+
+    /// The answer, of any status.
+    pub async fn exchange(
+        &self,
+        request: http::request::Builder,
+        body: Body,
+        within: Duration,
+    ) -> Result<Response<Incoming>, Refusal> {
+        Ok(timeout(within, self.0.send(request, body)).await.map_err(|_| Refusal::lost())??)
+    }
+
+    /// The answer, if it is a success.
+    pub async fn send(
+        &self,
+        request: http::request::Builder,
+        body: Body,
+        within: Duration,
+    ) -> Result<Response<Incoming>, Refusal> {
+        let response = self.exchange(request, body, within).await?;
+        if response.status().is_success() { Ok(response) } else { Err(refusal_in(response).await) }
+    }
+
+    /// Sends a small request, and reads its JSON answer.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        request: http::request::Builder,
+        body: Body,
+        max_bytes: usize,
+    ) -> Result<T, Refusal> {
+        read_json(self.send(request, body, ANSWER_TIMEOUT).await?, max_bytes).await
+    }
+
+    /// The host that the balancer gives a new run to.
+    pub async fn propose_host(&self, run: &RunKey) -> Result<String, Refusal> {
+        let request = self.request_at(Method::GET, forwarding::HOST, run, None);
+        let response = self.exchange(request, whole(""), PLACEMENT_TIMEOUT).await.map_err(|_| Refusal::unreached())?;
+        match response.status() {
+            StatusCode::NO_CONTENT => {
+                let name = response.headers().get(HOST_HEADER).and_then(|name| name.to_str().ok());
+                name.filter(|name| check_id(name).is_ok()).map(str::to_owned).ok_or_else(Refusal::unreached)
+            }
+            // Something that serves the protocol and not this route can only be a single host.
+            StatusCode::OK | StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED => Ok(String::new()),
+            _ => Err(Some(refusal_in(response).await)
+                .filter(|refusal| refusal.error.code == ErrorCode::HostNotReady)
+                .unwrap_or_else(Refusal::unreached)),
+        }
+    }
+}
+
+pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>, max_bytes: usize) -> Result<T, Refusal> {
+    let body = timeout(ANSWER_TIMEOUT, read_whole(response.into_body(), max_bytes)).await;
+    let body = body.map_err(|_| Refusal::lost())??;
+    forwarding::compute(body.len(), || serde_json::from_slice(&body)).map_err(|_| Refusal::lost())
+}
+
+async fn refusal_in(response: Response<Incoming>) -> Refusal {
+    let status = response.status();
+    let body = read_json::<ErrorBody>(response, SMALL_BODY_MAX_BYTES).await;
+    let refusal = body.map_or_else(|lost| lost, |body| Refusal::from_worker(&body.error));
+    if refusal.error.code == ErrorCode::WorkerUnavailable {
+        tracing::warn!(status = status.as_u16(), "the worker is unavailable");
+    }
+    refusal
+}

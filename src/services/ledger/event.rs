@@ -1,0 +1,125 @@
+//! One entry of the ledger. It holds ids, hashes and signed evidence: never arguments, input or output.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use config::files;
+use protocol::wire::{CorrelationId, Digest, ErrorCode, OpId, OpKey, OrgId, RunId, RunKey, Status};
+
+pub const EVENT_VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EventType {
+    #[serde(rename = "sandbox_capability.requested")]
+    Requested,
+    #[serde(rename = "sandbox_capability.completed")]
+    Completed,
+    #[serde(rename = "sandbox_capability.blocked")]
+    Blocked,
+    #[serde(rename = "sandbox_capability.cancelled")]
+    Cancelled,
+    #[serde(rename = "sandbox_capability.failed")]
+    Failed,
+}
+
+impl EventType {
+    /// The event for a result that verified.
+    pub fn of(status: Status) -> Self {
+        match status {
+            Status::Ok => Self::Completed,
+            Status::Denied => Self::Blocked,
+            Status::Cancelled => Self::Cancelled,
+            Status::Timeout | Status::Error => Self::Failed,
+        }
+    }
+
+    pub fn short_name(self) -> &'static str {
+        match self {
+            Self::Requested => "requested",
+            Self::Completed => "completed",
+            Self::Blocked => "blocked",
+            Self::Cancelled => "cancelled",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// The operation that an event is about.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    pub org_id: OrgId,
+    pub run_id: RunId,
+    pub id: OpId,
+    pub correlation_id: CorrelationId,
+    pub op: String,
+    pub profile: String,
+    pub dispatch_hash: Digest,
+    /// Which of the org's tokens asked.
+    pub token_id: String,
+    pub development: bool,
+}
+
+impl Subject {
+    pub fn key(&self) -> OpKey {
+        OpKey::new(RunKey::new(self.org_id.clone(), self.run_id.clone()), self.id.clone())
+    }
+}
+
+/// What became of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outcome {
+    #[serde(rename = "type")]
+    pub kind: EventType,
+    /// The error that the caller got.
+    pub code: Option<ErrorCode>,
+    /// The result's reason, or the rule that the evidence broke.
+    pub reason: Option<String>,
+    /// False where it is certain that nothing ran, so that the id may be sent again.
+    pub dispatched: bool,
+    /// The signed part of a result that verified, with its signature.
+    pub evidence: Option<Value>,
+}
+
+impl Outcome {
+    pub const REQUESTED: Self =
+        Self { kind: EventType::Requested, code: None, reason: None, dispatched: true, evidence: None };
+
+    /// Whether the operation may have run, with no word yet of how it ended.
+    pub fn is_open(&self) -> bool {
+        let is_lost = matches!(self.code, Some(ErrorCode::WorkerUnavailable | ErrorCode::ResultExpired));
+        self.kind == EventType::Requested || (self.dispatched && is_lost)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Event {
+    pub schema_version: u32,
+    /// Its place in the org's chain, from 1.
+    pub seq: i64,
+    /// The hash of the event before it.
+    pub previous: Option<Digest>,
+    pub at: String,
+    /// The worker that holds the run.
+    pub host: Option<String>,
+    #[serde(flatten)]
+    pub subject: Subject,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+}
+
+impl Event {
+    pub fn from_stored(body: &str) -> anyhow::Result<Self> {
+        files::from_json(body, EVENT_VERSION)
+    }
+}
+
+/// An event as it is shown: with the hash of its RFC 8785 form, which is also how it is stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(flatten)]
+    pub event: Event,
+    pub hash: Digest,
+}
