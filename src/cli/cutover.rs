@@ -1,4 +1,4 @@
-//! `cutover`: records a build's gates, and writes the record that opens the gateway.
+//! `cutover`: records a build's requirements, and writes the record that opens the gateway.
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
@@ -13,7 +13,7 @@ use build_info::build_id;
 use config::Config;
 use policy::manifest::Manifest;
 use protocol::wire::Digest;
-use services::control_dir::records::{self, Assets, Attestation, Gate, Record};
+use services::control_dir::records::{self, Assets, Attestation, Record, Requirement};
 use services::release::cutover::{conclude, record_pins, record_report};
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ pub struct Args {
     /// The manifest that the build will serve [default: the configuration's, or the built-in one]
     #[arg(long, value_name = "FILE", global = true)]
     manifest: Option<PathBuf>,
-    /// Without one, the record is written if every gate holds
+    /// Without one, the record is written if every requirement holds
     #[command(subcommand)]
     action: Option<Action>,
 }
@@ -40,7 +40,7 @@ enum Check {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Show each gate, and whether there is a record
+    /// Show each requirement, and whether there is a record
     Status,
     /// Print this program's build id
     BuildId,
@@ -109,16 +109,16 @@ impl Cutover {
                 let approvers = &config.gateway.approvers;
                 let is_named = approvers.is_empty() || approvers.iter().any(|name| name == by.trim());
                 ensure!(is_named, "gateway.approvers does not name {by:?}; it names {}", approvers.join(", "));
-                self.attest(Gate::Approval, true, &by)?;
+                self.attest(Requirement::Approval, true, &by)?;
             }
             Some(Action::Ci { passed, failed }) => {
-                self.attest(Gate::Ci, passed.is_some(), &passed.or(failed).unwrap_or_default())?;
+                self.attest(Requirement::Ci, passed.is_some(), &passed.or(failed).unwrap_or_default())?;
             }
             Some(Action::Pins { from_smoke }) => record_pins(config, build, from_smoke)?,
             Some(Action::Record { check, report }) => {
-                let gate = [Gate::Smoke, Gate::Selftest, Gate::Audit][check as usize];
+                let requirement = [Requirement::Smoke, Requirement::Selftest, Requirement::Audit][check as usize];
                 let bytes = std::fs::read(&report).with_context(|| format!("cannot read {}", report.display()))?;
-                return self.record(gate, &bytes).with_context(|| report.display().to_string());
+                return self.record(requirement, &bytes).with_context(|| report.display().to_string());
             }
             Some(Action::Revoke) => {
                 print(format!("revoked {} records\n", Record::revoke(&config.control_dir, build)?))?
@@ -131,18 +131,18 @@ impl Cutover {
         Ok(named_manifest(None, &self.config)?.unwrap_or_else(Manifest::built_in).hash)
     }
 
-    fn attest(&self, gate: Gate, passed: bool, detail: &str) -> anyhow::Result<()> {
+    fn attest(&self, requirement: Requirement, passed: bool, detail: &str) -> anyhow::Result<()> {
         let detail = detail.trim();
         ensure!(!detail.is_empty() && !detail.contains(char::is_control), "give one line of text");
-        Attestation::new(gate, self.build.clone(), passed, detail.to_owned(), Assets::new())
+        Attestation::new(requirement, self.build.clone(), passed, detail.to_owned(), Assets::new())
             .save(&self.config.control_dir)?;
-        print(format!("recorded {} for the build {}\n", gate.name(), self.build))
+        print(format!("recorded {} for the build {}\n", requirement.name(), self.build))
     }
 
-    fn record(&self, gate: Gate, report: &[u8]) -> anyhow::Result<bool> {
-        let Attestation { passed, build_id, .. } = record_report(&self.config.control_dir, gate, report)?;
+    fn record(&self, requirement: Requirement, report: &[u8]) -> anyhow::Result<bool> {
+        let Attestation { passed, build_id, .. } = record_report(&self.config.control_dir, requirement, report)?;
         let verdict = if passed { "passed" } else { "FAILED" };
-        print(format!("recorded that {} {verdict} for the build {build_id}\n", gate.name())).map(|()| passed)
+        print(format!("recorded that {} {verdict} for the build {build_id}\n", requirement.name())).map(|()| passed)
     }
 
     fn conclude(&self) -> anyhow::Result<bool> {
@@ -150,7 +150,7 @@ impl Cutover {
         match &written {
             Ok(path) => print(format!("wrote the record {}\n", path.display()))?,
             Err(missing) => {
-                note(format_args!("no record was written; these gates are missing: {}", missing.join(", ")))
+                note(format_args!("no record was written; these requirements are missing: {}", missing.join(", ")))
             }
         }
         Ok(written.is_ok())
@@ -160,10 +160,14 @@ impl Cutover {
         let Config { control_dir, gateway, .. } = &self.config;
         let (gathered, manifest) = (Record::gather(control_dir, &self.build)?, self.manifest_hash()?);
         print(format!("{:10}{}\n", "build", self.build))?;
-        for gate in Gate::ALL {
-            let held = gathered.of(gate).map(|one| format!("{} ({})", one.detail, one.recorded_at));
-            let fault = gathered.fault(gate, &gateway.approvers, &manifest).map(|why| format!("MISSING: {why}"));
-            print(format!("{:10}{}\n", gate.name(), fault.unwrap_or_else(|| held.collect::<Vec<_>>().join(", "))))?;
+        for requirement in Requirement::ALL {
+            let held = gathered.of(requirement).map(|one| format!("{} ({})", one.detail, one.recorded_at));
+            let fault = gathered.fault(requirement, &gateway.approvers, &manifest).map(|why| format!("MISSING: {why}"));
+            print(format!(
+                "{:10}{}\n",
+                requirement.name(),
+                fault.unwrap_or_else(|| held.collect::<Vec<_>>().join(", "))
+            ))?;
         }
         let saved = Record::load_all(&records::records_folder(control_dir))?;
         let holds = |record: &&Record| {
@@ -174,23 +178,23 @@ impl Cutover {
         Ok(record.is_some())
     }
 
-    /// True if the three checks pass, whether or not the people's gates are there yet.
+    /// True if the three checks pass, whether or not the people's requirements are there yet.
     fn check(&self, target: &smoke::Target, pins_from_smoke: bool, scope: &audit::Scope) -> anyhow::Result<bool> {
         ensure!(self.build == build_id(), "a build checks only itself; run the other build's program");
         // A check that cannot run must not leave an earlier pass standing.
-        for gate in [Gate::Audit, Gate::Smoke, Gate::Selftest] {
-            Attestation::withdraw(&self.config.control_dir, &self.build, gate)?;
+        for requirement in [Requirement::Audit, Requirement::Smoke, Requirement::Selftest] {
+            Attestation::withdraw(&self.config.control_dir, &self.build, requirement)?;
         }
         let smoke = || {
             let report = target.smoke(&self.config, &mut |finding| drop(print(format!("{finding}\n"))))?;
             let is_own = report.supervisor_build_id.as_ref().is_none_or(|build| *build == self.build);
             ensure!(is_own, "the supervisor is another build; restart it");
-            self.record(Gate::Smoke, &serde_json::to_vec_pretty(&report)?)
+            self.record(Requirement::Smoke, &serde_json::to_vec_pretty(&report)?)
         };
         let audit = || {
             let report = scope.audit()?;
             print(audit::describe(&report))?;
-            self.record(Gate::Audit, &serde_json::to_vec_pretty(&report)?)
+            self.record(Requirement::Audit, &serde_json::to_vec_pretty(&report)?)
         };
         let passes = |name, passed: anyhow::Result<bool>| {
             passed.inspect_err(|error| note(format_args!("{name}: {error:#}"))).unwrap_or(false)
@@ -203,6 +207,6 @@ impl Cutover {
     fn selftest(&self) -> anyhow::Result<bool> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["selftest", "--json", "--socket"]).arg(&self.config.socket).stderr(Stdio::inherit());
-        self.record(Gate::Selftest, &command.output().context("cannot start it")?.stdout)
+        self.record(Requirement::Selftest, &command.output().context("cannot start it")?.stdout)
     }
 }

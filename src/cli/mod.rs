@@ -95,7 +95,7 @@ enum Command {
     Smoke(smoke::Args),
     /// Search sources, units and configuration for ways around the sandbox
     Audit(audit::Args),
-    /// Record a build's gates, and write the record that opens the gateway
+    /// Record a build's requirements, and write the record that opens the gateway
     Cutover(cutover::Args),
     /// Run the whole matrix through a gateway, and write a release's record
     Acceptance(acceptance::Args),

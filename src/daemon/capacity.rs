@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use config::Config;
 use policy::admission::Admitted;
 use protocol::wire::{ApiError, ErrorCode};
-use sandbox::host::load::{Demand, Load, Share};
+use sandbox::host::load::{Booking, Demand, Load};
 use server::holding;
 
 /// A repeat holds its connection until the operation ends, even if its caller has left.
@@ -29,7 +29,7 @@ pub struct Capacity {
 /// The right to run.
 pub struct Turn {
     _held: Option<OwnedSemaphorePermit>,
-    pub share: Arc<Share>,
+    pub booking: Arc<Booking>,
 }
 
 /// A result's part of the total.
@@ -101,6 +101,6 @@ impl Capacity {
     pub async fn turn(&self, Admitted { limits, .. }: &Admitted) -> Turn {
         let _held = Arc::clone(&self.running).acquire_owned().await.ok();
         let demand = Demand { cpu_millis: limits.cpu_max.millis().min(1000), memory_bytes: limits.memory_max_bytes };
-        Turn { _held, share: Arc::new(self.load.admit(demand).await) }
+        Turn { _held, booking: Arc::new(self.load.admit(demand).await) }
     }
 }

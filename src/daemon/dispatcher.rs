@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::answers::Answer;
 use super::capacity::Turn;
-use super::disk::Berth;
+use super::disk_admission::Berth;
 use super::registry::{Live, Registered};
 use super::{Daemon, to_json};
 use crate::evidence::{Outcome, Subject};
@@ -41,7 +41,7 @@ impl Daemon {
         is_streamed: bool,
         memory: Option<OwnedSemaphorePermit>,
     ) -> Result<Answer, ApiError> {
-        controls::arm();
+        controls::faults::arm();
         let are_assets_intact = self.host.assets.are_intact();
         if self.readiness.obstacle().is_some() || !are_assets_intact {
             self.refresh_readiness().await;
@@ -108,7 +108,10 @@ impl Daemon {
     ) {
         let arrived = Instant::now();
         let wait = async {
-            (self.disk.berth(&live.key.run.org, &ticket.admitted).await, self.capacity.turn(&ticket.admitted).await)
+            (
+                self.disk_admission.berth(&live.key.run.org, &ticket.admitted).await,
+                self.capacity.turn(&ticket.admitted).await,
+            )
         };
         let turn = tokio::select! {
             biased;
@@ -117,7 +120,7 @@ impl Daemon {
         };
         let Some((berth, turn)) = turn else {
             drop(ticket);
-            let verdict = Verdict::from(live.control.seal().unwrap_or(Interruption::Shutdown));
+            let verdict = Verdict::from(live.handle.seal().unwrap_or(Interruption::Shutdown));
             return self.end_unstarted(live, submitted, verdict, arrived.elapsed());
         };
         // It may have changed while the operation waited.
@@ -131,16 +134,16 @@ impl Daemon {
         let job = Job {
             submitted,
             admitted,
-            control: Arc::clone(&live.control),
+            handle: Arc::clone(&live.handle),
             state,
             queued: arrived.elapsed(),
-            share: Arc::clone(&turn.share),
+            booking: Arc::clone(&turn.booking),
         };
-        let control = Arc::clone(&live.control);
+        let handle = Arc::clone(&live.handle);
         let mut running =
             tokio::task::spawn_blocking(move || self.run(&live, job, run, forward, (berth, turn, place, memory)));
         while tokio::time::timeout(Watchdog::PERIOD, &mut running).await.is_err() {
-            control.enforce();
+            handle.enforce();
         }
     }
 
@@ -175,7 +178,7 @@ impl Daemon {
     }
 
     fn publish(&self, live: &Live, submitted: &Submitted, mut outcome: Outcome, mut timings: Timings) {
-        live.control.seal();
+        live.handle.seal();
         if outcome.launched.is_none() {
             // Any other operation has removed them before it stored its outputs.
             let (store, key) = (Arc::clone(&self.services.store), submitted.dispatch.key());

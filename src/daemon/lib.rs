@@ -2,7 +2,8 @@
 
 mod answers;
 mod capacity;
-mod disk;
+mod disk_admission;
+mod disk_rations;
 mod dispatcher;
 mod evidence;
 mod files;
@@ -11,14 +12,13 @@ mod listings;
 mod metrics;
 mod operation;
 mod pool;
-mod rations;
+mod pool_balance;
 mod readiness;
 mod registry;
+mod result_budget;
 mod results;
-mod room;
 mod routes;
 mod server;
-mod shares;
 mod socket;
 mod spool;
 mod state_quotas;
@@ -34,9 +34,9 @@ use tokio::sync::Notify;
 pub use readiness::survey;
 pub use server::{Stop, run_one, serve};
 
+use crate::disk_rations::DiskRations;
 use crate::evidence::Witness;
 use crate::operation::Services;
-use crate::rations::Rations;
 use crate::state_quotas::StateQuotas;
 use config::Config;
 use protocol::wire::{Keys, ManifestView, ProfileView};
@@ -56,7 +56,7 @@ struct Daemon {
     registry: Arc<registry::Registry>,
     results: Arc<results::Results>,
     capacity: capacity::Capacity,
-    disk: disk::Disk,
+    disk_admission: disk_admission::DiskAdmission,
     pool: Arc<pool::Pool>,
     metrics: metrics::Metrics,
     failures: listings::Failures,
@@ -78,7 +78,7 @@ impl Daemon {
             config.store,
         )?);
         store.set_state_host(Box::new(StateQuotas(Arc::clone(&host))));
-        let rations = Rations::start(Arc::clone(&host), Arc::clone(&store))?;
+        let rations = DiskRations::start(Arc::clone(&host), Arc::clone(&store))?;
         let network = ProxyNetwork::start(&config.network, &root.instance, runtime);
         let services = Arc::new(Services { builder: Builder::new(Arc::clone(&host)), store, rations, network });
         let readiness = readiness::Readiness::prove(&services.builder);
@@ -105,7 +105,7 @@ impl Daemon {
                 &config,
                 load::supply(host.cgroups.as_ref().map(|branch| &*branch.path))?,
             ),
-            disk: disk::Disk::new(&config, &services)?,
+            disk_admission: disk_admission::DiskAdmission::new(&config, &services)?,
             failures: listings::Failures::default(),
             metrics: metrics::Metrics::default(),
             is_draining: AtomicBool::new(false),

@@ -62,7 +62,7 @@ impl Failures {
 }
 
 fn summary(live: &Live) -> OpSummary {
-    let usage = live.control.usage();
+    let usage = live.handle.usage();
     OpSummary {
         org_id: live.key.run.org.clone(),
         run_id: live.key.run.run.clone(),

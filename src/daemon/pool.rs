@@ -9,7 +9,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
-use super::shares::{Level, Step, next_step};
+use super::pool_balance::{Level, Step, next_step};
 use crate::operation::Services;
 use config::Config;
 use policy::admission::Kind;

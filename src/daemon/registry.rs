@@ -11,10 +11,10 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::journal::Place;
-use super::room::{Account, Charge, Room};
+use super::result_budget::{Account, Charge, ResultBudget};
 use super::spool::{Spool, SpoolFile};
 use protocol::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey, RunKey};
-use sandbox::command::{Control, Interruption};
+use sandbox::command::{CommandHandle, Interruption};
 
 const EARLY_CANCEL_WINDOW: Duration = Duration::from_secs(60);
 const EARLY_CANCELS_MAX: usize = 65_536;
@@ -31,8 +31,8 @@ type Pattern = (u64, Option<u64>, Option<u64>);
 pub struct Live {
     pub key: OpKey,
     pub arrived: Instant,
-    pub control: Arc<Control>,
-    /// Tells a queued operation that `control` has news.
+    pub handle: Arc<CommandHandle>,
+    /// Tells a queued operation that `handle` has news.
     pub interrupted: Notify,
     pub is_running: AtomicBool,
     pub spool: Arc<Spool>,
@@ -43,7 +43,7 @@ pub struct Live {
 
 impl Live {
     pub fn interrupt(&self, interruption: Interruption) -> bool {
-        let will_end_so = self.control.interrupt(interruption);
+        let will_end_so = self.handle.interrupt(interruption);
         self.interrupted.notify_one();
         will_end_so
     }
@@ -133,12 +133,12 @@ impl Tables {
 pub struct Registry {
     tables: Mutex<Tables>,
     secret: RandomState,
-    room: Arc<Room>,
+    budget: Arc<ResultBudget>,
 }
 
 impl Registry {
-    pub fn new(room: Arc<Room>) -> Self {
-        Self { tables: Mutex::default(), secret: RandomState::new(), room }
+    pub fn new(budget: Arc<ResultBudget>) -> Self {
+        Self { tables: Mutex::default(), secret: RandomState::new(), budget }
     }
 
     fn tables(&self, now: Instant) -> MutexGuard<'_, Tables> {
@@ -175,16 +175,16 @@ impl Registry {
         // As with the disk, an org may have no more than is still free.
         if tables.finished.len() + own.map_or(0, |own| own.finished) >= FINISHED_MAX {
             return Err(crowded());
-        } else if own.is_some_and(|own| !self.room.admits_more(&own.account)) {
+        } else if own.is_some_and(|own| !self.budget.admits_more(&own.account)) {
             let message = "the org's results of the last ten minutes fill its share of the disk \
                            (admission.resultDiskBytes); try again as they expire";
             return Err(ApiError::new(ErrorCode::AtCapacity, message));
         }
-        let (accepted, control) = (accept()?, Arc::new(Control::new().map_err(|_| crowded())?));
+        let (accepted, handle) = (accept()?, Arc::new(CommandHandle::new().map_err(|_| crowded())?));
         let live = Arc::new(Live {
             key: key.clone(),
             arrived: now,
-            control,
+            handle,
             interrupted: Notify::new(),
             is_running: AtomicBool::new(false),
             spool: Arc::default(),
@@ -312,7 +312,7 @@ mod tests {
     }
 
     fn registry() -> Registry {
-        Registry::new(Arc::new(Room { folder: std::env::temp_dir(), org_max_bytes: 100 }))
+        Registry::new(Arc::new(ResultBudget { folder: std::env::temp_dir(), org_max_bytes: 100 }))
     }
 
     fn run(registry: &Registry, key: &OpKey, segment: u32, bytes: u64) {
@@ -366,7 +366,7 @@ mod tests {
             assert!(matches!(registry.find_to_cancel(&id.parse().unwrap(), &scope, now), Ok(None)));
         }
         let interruption =
-            |org, id, after| start(&registry, &key(org, id), now + Duration::from_secs(after)).control.interruption();
+            |org, id, after| start(&registry, &key(org, id), now + Duration::from_secs(after)).handle.interruption();
         assert_eq!(interruption("b", "soon", 1), None);
         assert_eq!(interruption("a", "soon", 60), Some(Interruption::Cancel));
         assert_eq!(interruption("a", "late", 61), None);

@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::journal::{self, End, Journal, Place};
 use super::registry::{Beside, Known, Live, Registry};
-use super::room::{Account, Charge, Room};
+use super::result_budget::{Account, Charge, ResultBudget};
 use super::spool::{SPOOL_EXTENSION, Spool, SpoolFile, Writer, Written};
 use super::to_json;
 use crate::evidence::{Outcome, Subject, Witness};
@@ -24,7 +24,7 @@ use sandbox::command::Forward;
 pub struct Results {
     pub registry: Arc<Registry>,
     journal: Journal,
-    room: Arc<Room>,
+    budget: Arc<ResultBudget>,
     /// The answers that the disk refused.
     in_memory: Arc<Account>,
     memory_max_bytes: u64,
@@ -33,8 +33,8 @@ pub struct Results {
 impl Results {
     /// Takes up what earlier daemons left in `folder`, and gives each operation that they did not end its result.
     pub fn open(folder: PathBuf, admission: &Admission, witness: &Witness) -> anyhow::Result<Self> {
-        let room = Arc::new(Room { folder, org_max_bytes: admission.result_disk_bytes });
-        let (registry, folder) = (Arc::new(Registry::new(Arc::clone(&room))), &room.folder);
+        let budget = Arc::new(ResultBudget { folder, org_max_bytes: admission.result_disk_bytes });
+        let (registry, folder) = (Arc::new(Registry::new(Arc::clone(&budget))), &budget.folder);
         let mut in_use = HashSet::new();
         let opened = Journal::open(folder, |subject, end, place, bytes| {
             let key = subject.key();
@@ -51,7 +51,7 @@ impl Results {
             }
         }
         let memory_max_bytes = admission.result_cache_bytes as u64;
-        let results = Self { registry, journal, room, in_memory: Arc::default(), memory_max_bytes };
+        let results = Self { registry, journal, budget, in_memory: Arc::default(), memory_max_bytes };
         for subject in cut_off {
             tracing::warn!(org = %subject.org_id, run = %subject.run_id, id = %subject.id, "a crash cut an operation off");
             results.finish(&subject, &Arc::default(), to_json(&witness.sign(&subject, after_crash())));
@@ -64,8 +64,8 @@ impl Results {
     pub fn forward(&self, live: &Live) -> Box<dyn Forward> {
         Box::new(Writer {
             spool: Arc::clone(&live.spool),
-            control: Arc::clone(&live.control),
-            room: Arc::clone(&self.room),
+            handle: Arc::clone(&live.handle),
+            budget: Arc::clone(&self.budget),
             account: Arc::clone(&live.account),
         })
     }

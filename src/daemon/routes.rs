@@ -16,7 +16,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use super::registry::Known;
-use super::{Daemon, disk, files, listings, to_json};
+use super::{Daemon, disk_admission, files, listings, to_json};
 use protocol::wire::{
     self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, OpId, OpKey, OpState,
 };
@@ -126,7 +126,7 @@ async fn health(State(daemon): Shared) -> Result<Response, ApiError> {
         let network = &daemon.services.network;
         let mut health =
             daemon.readiness.health(&daemon.host, network.is_configured().then(|| network.checks()), is_draining);
-        health.checks.push(disk::room_check(&daemon.services.store));
+        health.checks.push(disk_admission::room_check(&daemon.services.store));
         health
     });
     let health = health.await?;

@@ -152,8 +152,8 @@ async fn accept_all(daemon: &Arc<Daemon>, socket: &Socket, connections: &Gracefu
     let head_timeout = Duration::from_secs(daemon.config.admission.request_timeout_seconds * IDLE_TIMEOUTS);
     let refusal = ApiError::new(ErrorCode::Forbidden, "this user is not in the socket's group");
     let (served, refused) = (routes::router(daemon), Router::new().fallback(async move || refusal));
-    let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-    while let Ok(place) = Arc::clone(&room).acquire_owned().await {
+    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
         match socket.listener.accept().await {
             Ok((peer, _)) => {
                 let router = if socket.admits(&peer) { served.clone() } else { refused.clone() };

@@ -11,9 +11,9 @@ use bytes::Bytes;
 use futures_util::{Stream, stream};
 use tokio::sync::watch;
 
-use super::room::{Account, Charge, Room};
+use super::result_budget::{Account, Charge, ResultBudget};
 use protocol::wire::Chunk;
-use sandbox::command::{Control, Forward, Interruption};
+use sandbox::command::{CommandHandle, Forward, Interruption};
 
 pub const SPOOL_EXTENSION: &str = "output";
 /// Lines stay in memory until they make this much, so most operations never need a file. Readers get as much at once.
@@ -118,8 +118,8 @@ impl Spool {
 /// The operation's end of a spool.
 pub struct Writer {
     pub spool: Arc<Spool>,
-    pub control: Arc<Control>,
-    pub room: Arc<Room>,
+    pub handle: Arc<CommandHandle>,
+    pub budget: Arc<ResultBudget>,
     pub account: Arc<Account>,
 }
 
@@ -128,14 +128,14 @@ impl Writer {
     fn file_tail(&self) -> io::Result<()> {
         let written = self.spool.written();
         let bytes = written.tail.len() as u64;
-        if !self.room.allows(self.account.bytes() + bytes) {
+        if !self.budget.allows(self.account.bytes() + bytes) {
             return Err(io::Error::other("the org's results of the last ten minutes fill its share of the disk"));
         }
         let (file, named) = match self.spool.file.get() {
             Some(made) => made,
             None => {
                 let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-                let named = SpoolFile::new(&self.room.folder, number, Charge::new(&self.account, 0));
+                let named = SpoolFile::new(&self.budget.folder, number, Charge::new(&self.account, 0));
                 let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&named.path)?;
                 self.spool.file.get_or_init(|| (file, named))
             }
@@ -157,7 +157,7 @@ impl Forward for Writer {
         let is_due = self.spool.written().tail.len() >= PIECE_BYTES;
         if is_due
             && let Err(error) = self.file_tail()
-            && self.control.interrupt(Interruption::Shutdown)
+            && self.handle.interrupt(Interruption::Shutdown)
         {
             self.spool.refusal.get_or_init(|| error.to_string());
         }

@@ -20,7 +20,7 @@ use super::session::Operation;
 use client::tls::client_config;
 use config::ProxyConfig;
 use controls::{Layer, without};
-use policy::egress::{Host, Refusal, Target, check_address};
+use policy::egress::{Refusal, Target, TargetHost, check_address};
 
 /// The head start that each of a name's addresses has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -56,7 +56,7 @@ pub async fn dial<'a>(request: &Request, operation: &'a Operation) -> Result<Ori
         return Err(Failure::Refused(Refusal::HostMismatch));
     }
     let upstream = operation.proxy.upstream.as_ref();
-    let by_name = upstream.filter(|upstream| upstream.resolves && matches!(target.host, Host::Name(_)));
+    let by_name = upstream.filter(|upstream| upstream.resolves && matches!(target.host, TargetHost::Name(_)));
     let is_secure = request.plain.as_ref().map(|plain| plain.is_secure);
     let (stream, proxy_headers) = match by_name {
         Some(upstream) if is_secure == Some(false) => (upstream.connect().await, Some(upstream.headers.as_str())),
@@ -72,18 +72,18 @@ pub async fn dial<'a>(request: &Request, operation: &'a Operation) -> Result<Ori
     Ok(Origin { stream, proxy_headers })
 }
 
-async fn secure(stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {
+async fn secure(stream: TcpStream, host: &TargetHost) -> io::Result<TlsStream<TcpStream>> {
     let name = match host {
-        Host::Name(name) => ServerName::try_from(name.clone()).map_err(io::Error::other)?,
-        Host::Address(address) => ServerName::from(*address),
+        TargetHost::Name(name) => ServerName::try_from(name.clone()).map_err(io::Error::other)?,
+        TargetHost::Address(address) => ServerName::from(*address),
     };
     TLS.clone().map_err(io::Error::other)?.connect(name, stream).await
 }
 
 async fn checked_addresses(target: &Target, operation: &Operation) -> Result<Vec<SocketAddr>, Failure> {
     let resolved = match &target.host {
-        Host::Address(address) => vec![SocketAddr::new(*address, target.port)],
-        Host::Name(name) => {
+        TargetHost::Address(address) => vec![SocketAddr::new(*address, target.port)],
+        TargetHost::Name(name) => {
             let own_place = Arc::clone(&operation.lookups).acquire_owned().await;
             let domain_place = operation.proxy.domains.places_for(name).acquire_owned().await;
             let query = (name.clone(), target.port);

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::ensure;
-use controls::{Step, checkpoint};
+use controls::faults::{Step, checkpoint};
 use nix::fcntl::OFlag;
 use policy::Root;
 use policy::admission::Verdict;

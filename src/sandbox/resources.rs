@@ -12,7 +12,7 @@ use crate::host::machine::Machine;
 use crate::host::network::Link;
 use crate::host::slots::Slot;
 use crate::host::workspace::Workspace;
-use controls::{Step, checkpoint};
+use controls::faults::{Step, checkpoint};
 use protocol::wire::{Cleanup, EgressRecord};
 use sys::process::{Account, Process};
 

@@ -144,8 +144,8 @@ class Site:
         self.must("trust", "add", worker.key.public)
         return worker
 
-    def gate_commands(self, build: str | None = None) -> dict[str, list[str | Path]]:
-        """For each gate, the arguments of `cutover` that record a made-up pass of it."""
+    def requirement_commands(self, build: str | None = None) -> dict[str, list[str | Path]]:
+        """For each requirement, the arguments of `cutover` that record a made-up pass of it."""
         build = build or build_id()
         manifest = {"operationManifestHash": digest(canonical(self.manifest))}
         assets = {**self.assets, **manifest}
@@ -164,8 +164,8 @@ class Site:
         }
 
     def cut_over(self, build: str | None = None, **real: list[str | Path]) -> None:
-        """Writes a record from made-up gates, but for those that are given."""
-        for args in {**self.gate_commands(build), **real}.values():
+        """Writes a record from made-up requirements, but for those that are given."""
+        for args in {**self.requirement_commands(build), **real}.values():
             self.must("cutover", *args)
         self.must("cutover", "--build", build or build_id())
 

@@ -76,18 +76,18 @@ class Cutover(Scenario):
         self.assert_refused(self.gateway.artifact("PUT", "r", "a", b"x"), 503, "cutover_missing")
         self.assert_refused(self.gateway.get(f"{run_path('r')}/events"), 503, "cutover_missing")
         self.site.configure(pins={"bwrap": ASSETS["bwrap"], "manifest": digest(b"manifest")})
-        gates = self.site.gate_commands() | {"pins": ["pins"]}
-        for absent in gates:
+        requirements = self.site.requirement_commands() | {"pins": ["pins"]}
+        for absent in requirements:
             with self.subTest(absent):
                 shutil.rmtree(self.site.control / "builds", ignore_errors=True)
-                for name in gates.keys() - {absent}:
-                    self.site.must("cutover", *gates[name])
+                for name in requirements.keys() - {absent}:
+                    self.site.must("cutover", *requirements[name])
                 done = self.site.cli("cutover")
                 self.assertEqual(done.returncode, 1)
                 self.assertIn(f"missing: {absent} (not recorded)\n", done.stderr)
                 self.assert_closed(f"missing: {absent} (not recorded)")
-        self.site.must("cutover", *gates[absent])
-        self.assert_closed("every gate holds, so run `cutover`")
+        self.site.must("cutover", *requirements[absent])
+        self.assert_closed("every requirement holds, so run `cutover`")
         self.site.must("cutover")
         self.assert_ok(self.gateway.run(bash("true")))
         self.assertEqual(self.gateway.get("/ready").status, 200)
@@ -98,12 +98,12 @@ class Cutover(Scenario):
         whole = json.loads(path.read_text())
         for index in range(6):
             path.unlink()
-            gates = whole["gates"][:index] + whole["gates"][index + 1 :]
-            self.site.file(json.dumps(whole | {"gates": gates})).rename(path)
+            requirements = whole["gates"][:index] + whole["gates"][index + 1 :]
+            self.site.file(json.dumps(whole | {"gates": requirements})).rename(path)
             self.assert_closed("no cutover record")
 
     def test_a_failure_a_missing_approver_and_another_manifest_count_as_missing(self):
-        for args in self.site.gate_commands().values():
+        for args in self.site.requirement_commands().values():
             self.site.must("cutover", *args)
         self.site.must("cutover", "ci", "--failed", "test-run")
         self.site.configure(gateway={"approvers": ["test-approver", "second"]})
@@ -117,25 +117,27 @@ class Cutover(Scenario):
     def test_an_earlier_pass_does_not_stand_in_for_a_check_that_did_not_run(self):
         self.site.cut_over()
         self.site.assets["bwrap"] = digest(b"newer")
-        gates = self.site.gate_commands()
+        requirements = self.site.requirement_commands()
         for name in ("smoke", "pins"):
-            self.site.must("cutover", *gates[name])
+            self.site.must("cutover", *requirements[name])
         self.assertIn("missing: selftest (not recorded)\n", self.site.cli("cutover").stderr)
-        self.site.must("cutover", *gates["selftest"])
+        self.site.must("cutover", *requirements["selftest"])
         done = self.site.cli("cutover", "check", "--worker", self.worker.url, self.folder())
         self.assertEqual(done.returncode, 1)
         self.assertIn("selftest (not recorded), audit (not recorded)", done.stderr)
         self.assertEqual(len(list((self.site.control / "records").iterdir())), 1)
 
     def test_reports_that_prove_nothing_are_not_recorded(self):
-        gates = self.site.gate_commands()
+        requirements = self.site.requirement_commands()
         for name, changes, cause in [
             ("smoke", {"trustedKeys": False}, "the worker's word"),
             ("selftest", {"development": True}, "development mode"),
         ]:
-            report = self.site.file(json.dumps(json.loads(gates[name][2].read_text()) | changes))
+            report = self.site.file(
+                json.dumps(json.loads(requirements[name][2].read_text()) | changes)
+            )
             self.assertIn(cause, self.site.cli("cutover", "record", name, report).stderr)
-        mixed_up = self.site.cli("cutover", "record", "selftest", gates["audit"][2])
+        mixed_up = self.site.cli("cutover", "record", "selftest", requirements["audit"][2])
         self.assertIn("not what `selftest --json` prints", mixed_up.stderr)
         self.assertFalse((self.site.control / "builds").exists())
 

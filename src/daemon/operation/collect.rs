@@ -6,7 +6,7 @@ use std::fs::File;
 use super::Job;
 use super::verdicts;
 use crate::evidence::Outcome;
-use controls::{Step, checkpoint};
+use controls::faults::{Step, checkpoint};
 use policy::Root;
 use policy::admission::Verdict;
 use protocol::wire::{

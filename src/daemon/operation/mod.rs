@@ -11,12 +11,12 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use controls::{Step, checkpoint};
+use controls::faults::{Step, checkpoint};
 use policy::Root;
 use policy::admission::{Admitted, Verdict};
 use protocol::wire::{ArtifactPath, Dispatch, Limits, Network, OVERFLOW_FOLDER, Reason, Submitted};
-use sandbox::command::{Control, Ended, Forward, Running};
-use sandbox::host::load::{Demand, Share};
+use sandbox::command::{CommandHandle, Ended, Forward, Running};
+use sandbox::host::load::{Booking, Demand};
 use sandbox::host::network::ProxyNetwork;
 use sandbox::usage::Spent;
 use sandbox::{Allowlist, Builder, Parked, Resources, Sandbox, Stopped, TornDown, Unbuilt};
@@ -26,25 +26,25 @@ use store::{StateLease, Store};
 use self::collect::Collected;
 use self::handlers::Findings;
 use self::inputs::Inputs;
+use crate::disk_rations::{DiskRation, DiskRations};
 use crate::evidence::{Launched, Outcome};
 use crate::metrics::{Phase, Timings};
-use crate::rations::{Ration, Rations};
 
 /// What operations share.
 pub struct Services {
     pub builder: Builder,
     pub store: Arc<Store>,
-    pub rations: Arc<Rations>,
+    pub rations: Arc<DiskRations>,
     pub network: ProxyNetwork,
 }
 
 pub struct Job {
     pub submitted: Submitted,
     pub admitted: Admitted,
-    pub control: Arc<Control>,
+    pub handle: Arc<CommandHandle>,
     pub state: Option<StateLease>,
     pub queued: Duration,
-    pub share: Arc<Share>,
+    pub booking: Arc<Booking>,
 }
 
 impl Job {
@@ -69,11 +69,11 @@ pub fn operate(
         Err(Unbuilt { error, torn_down }) => return (never_ran(job, &error, torn_down), None),
     };
     let rationed = sandbox.projects().filter(|_| job.admitted.kind.handler.spawns());
-    let ration = services.rations.enter(&dispatch.org_id, &job.control, rationed, &job.admitted.limits);
+    let ration = services.rations.enter(&dispatch.org_id, &job.handle, rationed, &job.admitted.limits);
     let (mut running, inputs) = match start(services, job, &mut sandbox, forward) {
         Ok(started) => started,
         Err(error) => {
-            ration.as_ref().map(Ration::end);
+            ration.as_ref().map(DiskRation::end);
             return (never_ran(job, &error, Some(sandbox.tear_down())), None);
         }
     };
@@ -83,11 +83,11 @@ pub fn operate(
     let (network, proxy) = (sandbox.network(), sandbox.proxy());
     timings.finished(Phase::Gate);
 
-    let end = running.watch(&mut sandbox, &job.control, &job.share);
+    let end = running.watch(&mut sandbox, &job.handle, &job.booking);
     timings.finished(Phase::Run);
     let Stopped { mut resources, spent, killed_processes } = sandbox.stop(running.has_left_nothing(&end));
     let ended = running.finish(end);
-    job.share.set(Demand::default());
+    job.booking.set(Demand::default());
     timings.finished(Phase::Reap);
 
     let (landlock, at, duration) = (ended.landlock.clone(), ended.started_at, ended.duration);
@@ -147,12 +147,12 @@ fn start<'a>(
     if dispatch.network == Network::ProxyOnly {
         sandbox.connect(&services.network, dispatch.operation.exec().and_then(|args| args.egress.as_deref()))?;
     }
-    Ok((sandbox.start(command, &job.control)?, inputs))
+    Ok((sandbox.start(command, &job.handle)?, inputs))
 }
 
 fn never_ran(job: &Job, error: &anyhow::Error, torn_down: Option<TornDown>) -> Outcome {
     let mut outcome = Outcome::from(verdicts::of_error(error, Reason::SandboxSetupFailed));
-    job.control.seal().into_iter().for_each(|interruption| outcome.note(interruption.into()));
+    job.handle.seal().into_iter().for_each(|interruption| outcome.note(interruption.into()));
     torn_down.into_iter().for_each(|torn_down| record_teardown(torn_down, &mut outcome));
     outcome
 }
@@ -162,14 +162,14 @@ fn account(
     job: &Job,
     Ended { end, output, .. }: Ended,
     spent: anyhow::Result<Spent>,
-    ration: Option<&Ration>,
+    ration: Option<&DiskRation>,
     outcome: &mut Outcome,
 ) -> Vec<(ArtifactPath, File)> {
-    job.control.seal().into_iter().for_each(|interruption| outcome.note(interruption.into()));
+    job.handle.seal().into_iter().for_each(|interruption| outcome.note(interruption.into()));
     let spent = spent.inspect_err(|error| outcome.note(verdicts::of_error(error, Reason::HandlerFailed))).ok();
     outcome.usage = spent.as_ref().map(|spent| spent.usage.clone());
     outcome.usage.iter_mut().for_each(|usage| usage.queued_ms = job.queued.as_millis() as u64);
-    let (spent, rationed_roots) = (spent.unwrap_or_default(), ration.map(Ration::end).unwrap_or_default());
+    let (spent, rationed_roots) = (spent.unwrap_or_default(), ration.map(DiskRation::end).unwrap_or_default());
     outcome.count("neighbourWaitMs", spent.sampled.credit.as_millis() as u64);
     let (is_over_cap, is_file_cut) = (output.is_over_cap, output.is_file_cut);
     verdicts::judge(job, end, &verdicts::Counters { spent, rationed_roots, is_over_cap, is_file_cut }, outcome);

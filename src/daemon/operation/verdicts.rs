@@ -13,7 +13,7 @@ use sandbox::command::Overdue;
 use sandbox::gate::{Exit, Stage};
 use sandbox::host::cgroup::OutOfMemory;
 use sandbox::host::is_disk_full;
-use sandbox::host::refusals::Shortage;
+use sandbox::host::quota_warnings::Exhausted;
 use sandbox::usage::Spent;
 use store::StoreError;
 
@@ -138,14 +138,14 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
         let message = "/dev/shm is full; raise the profile's shmMaxBytes".to_owned();
         hit(LimitHit::Shm, !ended_well, Reason::WorkspaceQuotaExceeded, message);
     }
-    for (root, shortage) in &counters.spent.full_roots {
+    for (root, exhausted) in &counters.spent.full_roots {
         let (limit, bytes_key, files_key) = match root {
             Root::Output => (LimitHit::Output, "workspaceOutputMaxBytes", "workspaceMaxFiles"),
             Root::Logs => (LimitHit::Logs, "workspaceLogsMaxBytes", "workspaceMaxFiles"),
             Root::State => (LimitHit::State, "stateMaxBytes", "stateMaxFiles"),
             Root::Tmp | Root::Input => (LimitHit::Workspace, "workspaceMaxBytes", "workspaceMaxFiles"),
         };
-        let key = if *shortage == Shortage::Files { files_key } else { bytes_key };
+        let key = if *exhausted == Exhausted::Files { files_key } else { bytes_key };
         hit(
             limit,
             !ended_well,

@@ -12,14 +12,14 @@ const LABEL_MAX_BYTES: usize = 63;
 const SPELLING_MAX_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Host {
+pub enum TargetHost {
     /// Lower-case ASCII, without a final dot.
     Name(String),
     /// An IPv4-mapped address is held as IPv4.
     Address(IpAddr),
 }
 
-impl FromStr for Host {
+impl FromStr for TargetHost {
     type Err = Malformed;
 
     fn from_str(text: &str) -> Result<Self, Malformed> {
@@ -73,7 +73,7 @@ fn parse_ipv4(text: &str) -> Option<Ipv4Addr> {
     Some(octets.into())
 }
 
-impl fmt::Display for Host {
+impl fmt::Display for TargetHost {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Name(name) => formatter.write_str(name),
@@ -85,7 +85,7 @@ impl fmt::Display for Host {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
-    pub host: Host,
+    pub host: TargetHost,
     pub port: u16,
 }
 
@@ -135,7 +135,11 @@ mod tests {
             ("_service.r3---sn.test", &["_Service.r3---sn.test"]),
         ] {
             for spelling in spellings {
-                assert_eq!(spelling.parse::<Host>().map(|host| host.to_string()).as_deref(), Ok(plain), "{spelling}");
+                assert_eq!(
+                    spelling.parse::<TargetHost>().map(|host| host.to_string()).as_deref(),
+                    Ok(plain),
+                    "{spelling}"
+                );
             }
         }
     }
@@ -167,7 +171,7 @@ mod tests {
             &long_label,
             &long_name,
         ] {
-            assert!(text.parse::<Host>().is_err(), "{text:?}");
+            assert!(text.parse::<TargetHost>().is_err(), "{text:?}");
         }
     }
 
@@ -176,8 +180,8 @@ mod tests {
 
         #[test]
         fn the_normal_form_is_stable(text in "[0-9a-fxXü.:。\\[\\]-]{1,12}") {
-            if let Ok(host) = text.parse::<Host>() {
-                prop_assert_eq!(host.to_string().parse::<Host>(), Ok(host));
+            if let Ok(host) = text.parse::<TargetHost>() {
+                prop_assert_eq!(host.to_string().parse::<TargetHost>(), Ok(host));
             }
         }
 
@@ -191,7 +195,7 @@ mod tests {
                 format!("0{a:o}.{b:#x}.{}", bits & 0xffff),
                 format!("[{}]", address.to_ipv6_mapped()),
             ] {
-                prop_assert_eq!(text.parse::<Host>(), Ok(Host::Address(address.into())));
+                prop_assert_eq!(text.parse::<TargetHost>(), Ok(TargetHost::Address(address.into())));
             }
         }
     }

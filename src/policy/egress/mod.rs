@@ -10,7 +10,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 pub use address::check_address;
-pub use host::{Host, Target, split_port};
+pub use host::{Target, TargetHost, split_port};
 
 use protocol::wire::EGRESS_RULES_MAX;
 
@@ -35,8 +35,8 @@ impl Rule {
     pub fn allows(&self, target: &Target) -> bool {
         match (self, &target.host) {
             (Self::Exact(exact), _) => exact == target,
-            (Self::Below { domain, port }, Host::Name(name)) => *port == target.port && is_below(name, domain),
-            (Self::Below { .. }, Host::Address(_)) => false,
+            (Self::Below { domain, port }, TargetHost::Name(name)) => *port == target.port && is_below(name, domain),
+            (Self::Below { .. }, TargetHost::Address(_)) => false,
         }
     }
 
@@ -70,7 +70,7 @@ impl FromStr for Rule {
         }
         match (Target::parse(rest, None)?, below) {
             (target, None) => Ok(Self::Exact(target)),
-            (Target { host: Host::Name(domain), port }, Some(_)) => Ok(Self::Below { domain, port }),
+            (Target { host: TargetHost::Name(domain), port }, Some(_)) => Ok(Self::Below { domain, port }),
             (_, Some(_)) => Err(Malformed("must have a domain after `*.`, not an address")),
         }
     }

@@ -1,6 +1,6 @@
 //! One command in a sandbox: what it runs, its streams, its deadline and how it ends.
 
-mod control;
+mod handle;
 mod output;
 mod pipes;
 mod stdin;
@@ -12,10 +12,11 @@ use std::borrow::Cow;
 use std::os::fd::OwnedFd;
 
 use anyhow::Context;
-use controls::{Layer, Step, checkpoint};
+use controls::Layer;
+use controls::faults::{Step, checkpoint};
 use policy::admission::Verdict;
 
-pub use self::control::{Control, Interruption};
+pub use self::handle::{CommandHandle, Interruption};
 pub use self::output::{Delivered, Forward, Output};
 pub(crate) use self::pipes::{Pipes, from_sandbox};
 use self::stdin::Feed;
@@ -48,7 +49,7 @@ impl Sandbox {
     }
 
     /// Sends GO. After an error, which may be a `Verdict`, no payload has run.
-    pub fn start<'a>(&mut self, command: Command<'a>, control: &Control) -> anyhow::Result<Running<'a>> {
+    pub fn start<'a>(&mut self, command: Command<'a>, handle: &CommandHandle) -> anyhow::Result<Running<'a>> {
         let Command { mut go, stdin, output, merges_streams } = command;
         if go.handler.spawns() {
             go.environment = self.environment();
@@ -62,7 +63,7 @@ impl Sandbox {
         };
         let third = if merges_streams { second.try_clone()? } else { third };
         let ruleset = self.rules.take().map(Rules::finish).transpose()?;
-        control.interruption().map_or(Ok(()), |interruption| Err(Verdict::from(interruption)))?;
+        handle.interruption().map_or(Ok(()), |interruption| Err(Verdict::from(interruption)))?;
         checkpoint(Step::Go)?;
         if controls::without(Layer::Shell) {
             self.gate.expose_shell()?;

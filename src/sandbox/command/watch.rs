@@ -6,19 +6,20 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail, ensure};
-use controls::{Layer, Step, checkpoint};
+use controls::Layer;
+use controls::faults::{Step, checkpoint};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use protocol::wire::Landlock;
 
-use super::control::Control;
+use super::handle::CommandHandle;
 use super::output::{Finished, Output};
 use super::stdin::Feed;
 use super::watchdog::{Overdue, Watchdog};
 use crate::Sandbox;
 use crate::confine::interpreter_of;
 use crate::gate::{Exit, Go, Report, Stage};
-use crate::host::load::Share;
+use crate::host::load::Booking;
 use crate::usage::Meter;
 
 const PIECE_BYTES: usize = 64 << 10;
@@ -106,19 +107,19 @@ impl<'a> Running<'a> {
         }
     }
 
-    pub fn watch(&mut self, sandbox: &mut Sandbox, control: &Control, share: &Share) -> End {
+    pub fn watch(&mut self, sandbox: &mut Sandbox, handle: &CommandHandle, booking: &Booking) -> End {
         let (limits, resources) = (&sandbox.limits, &sandbox.resources);
         let timeout = Duration::from_millis(limits.timeout_ms);
         let cpu_limit = limits.cpu_time_ms.map(|limit| (Duration::from_millis(limit), sandbox.monitor.meter.clone()));
         let processes = [&resources.bwrap, &resources.shell].into_iter().flatten().cloned().collect();
         if !controls::without(Layer::Supervisor) {
-            control.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
+            handle.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
         }
-        let end = checkpoint(Step::Run).and_then(|()| self.follow(sandbox, control, share, timeout, cpu_limit));
+        let end = checkpoint(Step::Run).and_then(|()| self.follow(sandbox, handle, booking, timeout, cpu_limit));
         // The result gives the limits that were read at the gate, which is only true if nothing changed them since.
         let still_hold = || sandbox.cgroup_limits().context("the cgroup's limits were changed while the operation ran");
         let end = end.and_then(|end| still_hold().map(|_| end));
-        let end = match (control.dismiss_watchdog(), end.unwrap_or_else(End::Broken), &self.outlived) {
+        let end = match (handle.dismiss_watchdog(), end.unwrap_or_else(End::Broken), &self.outlived) {
             (Some(Overdue::Deadline), _, Some(outlived)) => End::Exited(outlived.exit),
             (Some(overdue), ..) => End::Overdue(overdue),
             (None, end, _) => end,
@@ -134,27 +135,27 @@ impl<'a> Running<'a> {
     fn follow(
         &mut self,
         sandbox: &mut Sandbox,
-        control: &Control,
-        share: &Share,
+        handle: &CommandHandle,
+        booking: &Booking,
         timeout: Duration,
         cpu_limit: Option<(Duration, Meter)>,
     ) -> anyhow::Result<End> {
-        let host_cpus = share.load.supply.cpu_millis.div_ceil(1000) as u32;
+        let host_cpus = booking.load.supply.cpu_millis.div_ceil(1000) as u32;
         let mut cpu_check_at = cpu_limit.as_ref().map(|(limit, _)| *limit / host_cpus);
         let (mut piece, mut deadline) = (Vec::new(), timeout);
         loop {
             let linger_until = self.outlived.as_ref().map(|outlived| outlived.until);
             let next = [cpu_check_at, linger_until, Some(sandbox.monitor.due)].into_iter().flatten();
             let patience = next.fold(deadline, Duration::min).saturating_sub(self.started.elapsed());
-            let events = self.wait(sandbox, control, patience)?;
+            let events = self.wait(sandbox, handle, patience)?;
             let now = self.started.elapsed();
             let end = events.contains(&Event::Report).then(|| self.hear(sandbox, now)).transpose()?.flatten();
             // A deadline is final only after a look, which may find that other operations took its time.
             let is_due = now >= deadline || (end.is_none() && now >= sandbox.monitor.due);
             if is_due || events.contains(&Event::MemoryHigh) {
-                control.report(sandbox.monitor.look(&mut sandbox.resources, &sandbox.limits, share, now)?);
+                handle.report(sandbox.monitor.look(&mut sandbox.resources, &sandbox.limits, booking, now)?);
                 deadline = timeout + sandbox.monitor.sampled.credit;
-                control.postpone(self.started + deadline);
+                handle.postpone(self.started + deadline);
             }
             if let Some(end) = end {
                 return Ok(end);
@@ -163,7 +164,7 @@ impl<'a> Running<'a> {
                 match event {
                     Event::Stdin => self.stdin.advance(),
                     Event::Output(index) => drop(self.read_once(index, &mut piece)?),
-                    Event::Bell => control.silence(),
+                    Event::Bell => handle.silence(),
                     Event::Report | Event::MemoryHigh => {}
                 }
             }
@@ -177,7 +178,7 @@ impl<'a> Running<'a> {
             }
             if controls::without(Layer::Supervisor) {
                 (deadline, cpu_check_at) = (Duration::MAX, None);
-            } else if control.interruption().is_some() {
+            } else if handle.interruption().is_some() {
                 return Ok(End::Overdue(Overdue::Interrupted));
             } else if now >= deadline {
                 return Ok(End::Overdue(Overdue::Deadline));
@@ -193,11 +194,11 @@ impl<'a> Running<'a> {
         }
     }
 
-    fn wait(&self, sandbox: &Sandbox, control: &Control, patience: Duration) -> nix::Result<Vec<Event>> {
+    fn wait(&self, sandbox: &Sandbox, handle: &CommandHandle, patience: Duration) -> nix::Result<Vec<Event>> {
         let output = |index: usize| self.pipes[index].as_ref().map(AsFd::as_fd);
         let sources = [
             (Event::Report, Some(sandbox.gate.as_fd()), PollFlags::POLLIN),
-            (Event::Bell, Some(control.as_fd()), PollFlags::POLLIN),
+            (Event::Bell, Some(handle.as_fd()), PollFlags::POLLIN),
             (Event::MemoryHigh, sandbox.resources.brake.as_ref().map(AsFd::as_fd), PollFlags::POLLPRI),
             (Event::Stdin, self.stdin.pipe(), PollFlags::POLLOUT),
             (Event::Output(0), output(0), PollFlags::POLLIN),

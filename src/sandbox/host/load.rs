@@ -26,7 +26,7 @@ pub struct Load {
 }
 
 /// One operation's part of the load, until it is dropped.
-pub struct Share {
+pub struct Booking {
     pub load: Arc<Load>,
     demand: Mutex<Demand>,
 }
@@ -47,7 +47,7 @@ impl Load {
     }
 
     /// Waits, first come first served, until the host has room for `demand`. One that never fits runs alone.
-    pub async fn admit(self: &Arc<Self>, demand: Demand) -> Share {
+    pub async fn admit(self: &Arc<Self>, demand: Demand) -> Booking {
         let _first = self.line.lock().await;
         let overbook_at = Instant::now() + CPU_PATIENCE;
         loop {
@@ -56,9 +56,9 @@ impl Load {
             if fits(total.memory_bytes, demand.memory_bytes, self.supply.memory_bytes)
                 && (may_overbook || fits(total.cpu_millis, demand.cpu_millis, self.supply.cpu_millis))
             {
-                let share = Share { load: Arc::clone(self), demand: Mutex::default() };
-                share.set(demand);
-                return share;
+                let booking = Booking { load: Arc::clone(self), demand: Mutex::default() };
+                booking.set(demand);
+                return booking;
             } else if may_overbook {
                 self.has_fallen.notified().await;
             } else {
@@ -73,7 +73,7 @@ impl Load {
     }
 }
 
-impl Share {
+impl Booking {
     pub fn set(&self, new: Demand) {
         let mut total = self.load.total.lock();
         let old = std::mem::replace(&mut *self.demand.lock(), new);
@@ -85,7 +85,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for Booking {
     fn drop(&mut self) {
         self.set(Demand::default());
     }

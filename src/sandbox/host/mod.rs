@@ -1,5 +1,6 @@
 //! What the supervisor takes from the host, and proves about it.
 
+mod acquire;
 pub mod assets;
 pub mod brake;
 pub mod cgroup;
@@ -7,13 +8,12 @@ pub mod delegation;
 mod etc;
 mod image;
 pub mod keys;
-mod layers;
 pub mod load;
 pub mod machine;
 pub mod network;
 pub mod quota;
+pub mod quota_warnings;
 pub mod readiness;
-pub mod refusals;
 pub mod root;
 pub mod runtime;
 pub mod slots;
@@ -34,7 +34,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, fstatat};
 
-pub use layers::{Host, Purpose};
+pub use acquire::{Host, Purpose};
 
 const PAUSE_MIN: Duration = Duration::from_micros(100);
 const PAUSE_MAX: Duration = Duration::from_millis(20);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 
-use super::refusals::Refusals;
+use super::quota_warnings::QuotaWarnings;
 use super::retry_until;
 use policy::Root;
 use policy::limits::Quota;
@@ -24,15 +24,15 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
 /// A filesystem that accounts by project.
 pub struct Quotas {
     filesystem: File,
-    pub refusals: Refusals,
+    pub warnings: QuotaWarnings,
 }
 
 impl Quotas {
     pub fn open(folder: &Path) -> io::Result<Self> {
         let filesystem = File::open(folder)?;
         read(filesystem.as_fd(), FIRST_PROJECT)?;
-        let refusals = Refusals::listen(fstatfs(&filesystem)?.filesystem_type() == XFS_SUPER_MAGIC)?;
-        Ok(Self { filesystem, refusals })
+        let warnings = QuotaWarnings::listen(fstatfs(&filesystem)?.filesystem_type() == XFS_SUPER_MAGIC)?;
+        Ok(Self { filesystem, warnings })
     }
 
     /// A uid has one operation at a time, and one supervisor, so its projects do too.

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use nix::fcntl::OFlag;
 use nix::sys::statvfs::fstatvfs;
 
-use crate::host::refusals::Shortage;
+use crate::host::quota_warnings::Exhausted;
 use crate::observe::View;
 use crate::resources::Resources;
 use policy::Root;
@@ -41,16 +41,16 @@ impl QuotaWatch {
         self.projects().map(|(root, project)| Ok((root, quotas.read(project)?))).collect()
     }
 
-    pub fn hits(&self, resources: &Resources) -> io::Result<Vec<(Root, Shortage)>> {
+    pub fn hits(&self, resources: &Resources) -> io::Result<Vec<(Root, Exhausted)>> {
         let Some(quotas) = &resources.host.quotas else { return Ok(Vec::new()) };
-        quotas.refusals.catch_up();
+        quotas.warnings.catch_up();
         let mut hits = Vec::new();
         for &(root, project, held_bytes) in &self.projects {
             // XFS also announces a removal from a full folder as refused, and then carries it out.
-            if let Some(shortage) = quotas.refusals.take(project)
+            if let Some(exhausted) = quotas.warnings.take(project)
                 && quotas.read(project)?.used_bytes >= held_bytes
             {
-                hits.push((root, shortage));
+                hits.push((root, exhausted));
             }
         }
         Ok(hits)

@@ -12,7 +12,7 @@ pub(crate) use self::hits::{QuotaWatch, is_shared_memory_full};
 pub(crate) use self::monitor::Monitor;
 pub use self::monitor::{Reading, Sampled};
 use crate::host::cgroup::{Cgroup, Extremes, OutOfMemory, Totals};
-use crate::host::refusals::Shortage;
+use crate::host::quota_warnings::Exhausted;
 use crate::observe::View;
 use crate::resources::Resources;
 use policy::Root;
@@ -30,7 +30,7 @@ pub struct Spent {
     pub totals: Option<Totals>,
     pub extremes: Option<Extremes>,
     pub sampled: Sampled,
-    pub full_roots: Vec<(Root, Shortage)>,
+    pub full_roots: Vec<(Root, Exhausted)>,
     pub is_shm_full: bool,
 }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Meter;
 use super::census::Census;
-use crate::host::load::{Demand, Share};
+use crate::host::load::{Booking, Demand};
 use crate::resources::Resources;
 use policy::limits::ProfileLimits;
 
@@ -56,10 +56,10 @@ impl Monitor {
         &mut self,
         resources: &mut Resources,
         limits: &ProfileLimits,
-        share: &Share,
+        booking: &Booking,
         now: Duration,
     ) -> anyhow::Result<Reading> {
-        let (began, load) = (Instant::now(), &share.load);
+        let (began, load) = (Instant::now(), &booking.load);
         let ceiling = resources.cgroup.as_ref().map_or(u64::MAX, |_| limits.cpu_max.millis());
         let ceiling = ceiling.min(load.supply.cpu_millis);
         // A sandbox that has just died has no `/proc`, and the gate is about to say so.
@@ -69,7 +69,7 @@ impl Monitor {
             brake.acknowledge()?;
             brake.adjust(memory.pinned_bytes)?;
         }
-        resources.host.quotas.iter().for_each(|quotas| quotas.refusals.catch_up());
+        resources.host.quotas.iter().for_each(|quotas| quotas.warnings.catch_up());
         let reading = Reading {
             cpu_time: self.meter.cpu_time_given(|| Ok(census))?,
             memory_bytes: memory.map_or(census.anonymous_bytes, |memory| memory.own_bytes),
@@ -86,7 +86,7 @@ impl Monitor {
         let is_busy = census.runnable > 0;
         let is_growing = is_busy && now - self.grew_at < GROWTH_MEMORY;
         let memory_bytes = if is_growing { limits.memory_max_bytes } else { reading.memory_bytes };
-        share.set(Demand { cpu_millis: wanted, memory_bytes });
+        booking.set(Demand { cpu_millis: wanted, memory_bytes });
 
         let lost = window.mul_f64(wanted.saturating_sub(got) as f64 / wanted.max(1) as f64);
         if load.is_overbooked() {

@@ -1,4 +1,4 @@
-//! What is known of each build's gates, and the record that opens a gateway once all of them hold.
+//! What is known of each build's requirements, and the record that opens a gateway once all of them hold.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ pub fn assets_of(result: &OperationResult) -> [(&'static str, Option<&Digest>); 
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Gate {
+pub enum Requirement {
     Approval,
     Ci,
     Pins,
@@ -38,7 +38,7 @@ pub enum Gate {
     Audit,
 }
 
-impl Gate {
+impl Requirement {
     pub const ALL: [Self; 6] = [Self::Approval, Self::Ci, Self::Pins, Self::Smoke, Self::Selftest, Self::Audit];
 
     pub fn name(self) -> &'static str {
@@ -53,12 +53,13 @@ impl Gate {
     }
 }
 
-/// One gate's outcome for one build.
+/// One requirement's outcome for one build.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Attestation {
     pub schema_version: u32,
-    pub gate: Gate,
+    #[serde(rename = "gate")]
+    pub requirement: Requirement,
     pub build_id: Digest,
     pub passed: bool,
     pub recorded_at: String,
@@ -69,13 +70,21 @@ pub struct Attestation {
 }
 
 impl Attestation {
-    pub fn new(gate: Gate, build_id: Digest, passed: bool, detail: String, assets: Assets) -> Self {
-        Self { schema_version: RECORD_VERSION, gate, build_id, passed, recorded_at: files::now(), detail, assets }
+    pub fn new(requirement: Requirement, build_id: Digest, passed: bool, detail: String, assets: Assets) -> Self {
+        Self {
+            schema_version: RECORD_VERSION,
+            requirement,
+            build_id,
+            passed,
+            recorded_at: files::now(),
+            detail,
+            assets,
+        }
     }
 
     /// Forgets a check's outcome, if there is one.
-    pub fn withdraw(control_dir: &Path, build_id: &Digest, gate: Gate) -> anyhow::Result<()> {
-        let path = build_folder(control_dir, build_id).join(gate.name()).with_extension("json");
+    pub fn withdraw(control_dir: &Path, build_id: &Digest, requirement: Requirement) -> anyhow::Result<()> {
+        let path = build_folder(control_dir, build_id).join(requirement.name()).with_extension("json");
         if files::is_absent(&path) {
             return Ok(());
         }
@@ -83,9 +92,9 @@ impl Attestation {
     }
 
     pub fn save(&self, control_dir: &Path) -> anyhow::Result<()> {
-        let name = match self.gate {
-            Gate::Approval => format!("approval-{}.json", short(&Digest::of(&self.detail))),
-            gate => format!("{}.json", gate.name()),
+        let name = match self.requirement {
+            Requirement::Approval => format!("approval-{}.json", short(&Digest::of(&self.detail))),
+            requirement => format!("{}.json", requirement.name()),
         };
         files::replace_json(&build_folder(control_dir, &self.build_id).join(name), self)
     }
@@ -128,22 +137,23 @@ fn json_files(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// A build's gates. Once it is saved it is the cutover record, and stands by itself.
+/// A build's requirements. Once it is saved it is the cutover record, and stands by itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Record {
     pub schema_version: u32,
     pub build_id: Digest,
     pub recorded_at: String,
-    pub gates: Vec<Attestation>,
+    #[serde(rename = "gates")]
+    pub requirements: Vec<Attestation>,
 }
 
 impl Record {
     /// All that has been recorded for a build so far.
     pub fn gather(control_dir: &Path, build_id: &Digest) -> anyhow::Result<Self> {
         let paths = json_files(&build_folder(control_dir, build_id))?;
-        let gates = paths.iter().map(|path| files::read_json(path, RECORD_VERSION)).collect::<Result<_, _>>()?;
-        Ok(Self { schema_version: RECORD_VERSION, build_id: build_id.clone(), recorded_at: files::now(), gates })
+        let requirements = paths.iter().map(|path| files::read_json(path, RECORD_VERSION)).collect::<Result<_, _>>()?;
+        Ok(Self { schema_version: RECORD_VERSION, build_id: build_id.clone(), recorded_at: files::now(), requirements })
     }
 
     /// The saved records, newest first. A damaged one is logged and opens nothing.
@@ -179,50 +189,52 @@ impl Record {
         remove(records_folder(control_dir), hex(build_id))
     }
 
-    pub fn of(&self, gate: Gate) -> impl Iterator<Item = &Attestation> {
+    pub fn of(&self, requirement: Requirement) -> impl Iterator<Item = &Attestation> {
         let counts = move |one: &&Attestation| {
-            (one.gate, &one.build_id, one.schema_version) == (gate, &self.build_id, RECORD_VERSION)
+            (one.requirement, &one.build_id, one.schema_version) == (requirement, &self.build_id, RECORD_VERSION)
         };
-        self.gates.iter().filter(counts)
+        self.requirements.iter().filter(counts)
     }
 
     /// The assets that smoke ran with, which are the ones that the record allows.
     pub fn assets(&self) -> Option<&Assets> {
-        self.of(Gate::Smoke).next().map(|smoke| &smoke.assets)
+        self.of(Requirement::Smoke).next().map(|smoke| &smoke.assets)
     }
 
     pub fn fingerprint(&self) -> String {
         fingerprint(&self.build_id, self.assets().unwrap_or(&Assets::new()))
     }
 
-    /// Why a gate does not hold for this manifest, if it does not.
-    pub fn fault(&self, gate: Gate, approvers: &[String], manifest: &Digest) -> Option<String> {
-        let has_approved = |name: &&String| self.of(gate).any(|one| one.passed && one.detail == **name);
-        if gate == Gate::Approval && !approvers.is_empty() {
+    /// Why a requirement does not hold for this manifest, if it does not.
+    pub fn fault(&self, requirement: Requirement, approvers: &[String], manifest: &Digest) -> Option<String> {
+        let has_approved = |name: &&String| self.of(requirement).any(|one| one.passed && one.detail == **name);
+        if requirement == Requirement::Approval && !approvers.is_empty() {
             let absent: Vec<&str> = approvers.iter().filter(|name| !has_approved(name)).map(String::as_str).collect();
             return (!absent.is_empty()).then(|| format!("none by {}", absent.join(", ")));
         }
-        let Some(found) = self.of(gate).next() else { return Some("not recorded".to_owned()) };
-        match gate {
+        let Some(found) = self.of(requirement).next() else { return Some("not recorded".to_owned()) };
+        match requirement {
             _ if !found.passed => Some("failed".to_owned()),
-            Gate::Pins => {
+            Requirement::Pins => {
                 let unpinned = REQUIRED_PINS.iter().find(|name| !found.assets.contains_key(**name));
                 let seen = self.assets().into_iter().flatten();
                 let mut other = seen.filter(|(name, hash)| found.assets.get(*name).is_some_and(|pin| pin != *hash));
                 let unpinned = unpinned.map(|name| format!("{name} is not pinned"));
                 unpinned.or_else(|| other.next().map(|(name, _)| format!("smoke ran with another {name}")))
             }
-            Gate::Smoke | Gate::Selftest if found.assets.get(MANIFEST_HASH) != Some(manifest) => {
+            Requirement::Smoke | Requirement::Selftest if found.assets.get(MANIFEST_HASH) != Some(manifest) => {
                 Some("ran under another manifest".to_owned())
             }
             _ => None,
         }
     }
 
-    /// Each gate that does not hold, as `name (why)`.
+    /// Each requirement that does not hold, as `name (why)`.
     pub fn missing(&self, approvers: &[String], manifest: &Digest) -> Vec<String> {
-        let described = |gate: Gate| Some(format!("{} ({})", gate.name(), self.fault(gate, approvers, manifest)?));
-        Gate::ALL.into_iter().filter_map(described).collect()
+        let described = |requirement: Requirement| {
+            Some(format!("{} ({})", requirement.name(), self.fault(requirement, approvers, manifest)?))
+        };
+        Requirement::ALL.into_iter().filter_map(described).collect()
     }
 }
 
@@ -232,9 +244,10 @@ mod tests {
 
     fn complete() -> Record {
         let assets: Assets = ["bwrap", "manifest", MANIFEST_HASH].map(|name| (name.into(), Digest::of(name))).into();
-        let passed = |gate| Attestation::new(gate, Digest::of("build"), true, "first".into(), assets.clone());
-        let gates = Gate::ALL.map(passed).into();
-        Record { schema_version: 1, build_id: Digest::of("build"), recorded_at: files::now(), gates }
+        let passed =
+            |requirement| Attestation::new(requirement, Digest::of("build"), true, "first".into(), assets.clone());
+        let requirements = Requirement::ALL.map(passed).into();
+        Record { schema_version: 1, build_id: Digest::of("build"), recorded_at: files::now(), requirements }
     }
 
     fn missing(record: &Record) -> Vec<String> {
@@ -244,13 +257,13 @@ mod tests {
     #[test]
     fn each_gate_must_be_there_passed_and_for_this_build() {
         assert!(missing(&complete()).is_empty());
-        for (index, gate) in Gate::ALL.into_iter().enumerate() {
+        for (index, requirement) in Requirement::ALL.into_iter().enumerate() {
             let [mut absent, mut failed, mut foreign] = [(); 3].map(|()| complete());
-            absent.gates.remove(index);
-            failed.gates[index].passed = false;
-            foreign.gates[index].build_id = Digest::of("another");
+            absent.requirements.remove(index);
+            failed.requirements[index].passed = false;
+            foreign.requirements[index].build_id = Digest::of("another");
             for (record, why) in [(absent, "not recorded"), (failed, "failed"), (foreign, "not recorded")] {
-                assert_eq!(missing(&record), [format!("{} ({why})", gate.name())]);
+                assert_eq!(missing(&record), [format!("{} ({why})", requirement.name())]);
             }
         }
     }
@@ -260,9 +273,9 @@ mod tests {
         let mut record = complete();
         let under_another = ["smoke (ran under another manifest)", "selftest (ran under another manifest)"];
         assert_eq!(record.missing(&[], &Digest::of("edited")), under_another);
-        record.gates[2].assets.insert("bwrap".into(), Digest::of("newer"));
+        record.requirements[2].assets.insert("bwrap".into(), Digest::of("newer"));
         assert_eq!(missing(&record), ["pins (smoke ran with another bwrap)"]);
-        record.gates[2].assets.remove("bwrap");
+        record.requirements[2].assets.remove("bwrap");
         assert_eq!(missing(&record), ["pins (bwrap is not pinned)"]);
     }
 

@@ -65,10 +65,10 @@ impl Authority {
             return Ok((records, holding));
         }
         let gathered = Record::gather(&self.control_dir, &own).inspect_err(|error| tracing::error!("{error:#}"));
-        let advice = match gathered.map(|gates| gates.missing(&self.approvers, &self.manifest_hash)) {
-            Ok(missing) if missing.is_empty() => "every gate holds, so run `cutover`".to_owned(),
-            Ok(missing) => format!("these gates are missing: {}", missing.join(", ")),
-            Err(_) => "its gates cannot be read".to_owned(),
+        let advice = match gathered.map(|requirements| requirements.missing(&self.approvers, &self.manifest_hash)) {
+            Ok(missing) if missing.is_empty() => "every requirement holds, so run `cutover`".to_owned(),
+            Ok(missing) => format!("these requirements are missing: {}", missing.join(", ")),
+            Err(_) => "its requirements cannot be read".to_owned(),
         };
         Err(ApiError::new(ErrorCode::CutoverMissing, format!("the build {own} has no cutover record; {advice}")))
     }

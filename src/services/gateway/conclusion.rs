@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::clearance::Clearance;
-use super::upstream::{Refusal, sanitised};
+use super::upstream::{NoResult, sanitised};
 use crate::ledger::{EventType, Outcome, Subject};
 use policy::admission::Verdict;
 use protocol::verify::{self, Expected, Rejection, Rule};
@@ -82,8 +82,8 @@ impl From<Verdict> for Conclusion {
     }
 }
 
-impl From<Refusal> for Conclusion {
-    fn from(refusal: Refusal) -> Self {
+impl From<NoResult> for Conclusion {
+    fn from(refusal: NoResult) -> Self {
         Self::without_result(EventType::Failed, refusal.error, None, refusal.dispatched)
     }
 }

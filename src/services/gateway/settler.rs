@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::clearance::Clearance;
 use super::conclusion::Conclusion;
 use super::tracking::{age_of, is_in_transit};
-use super::upstream::Refusal;
+use super::upstream::NoResult;
 use super::{Gateway, files};
 use crate::ledger::{Event, Outcome, events, open};
 use protocol::wire::{ApiError, ErrorCode, OpState, OrgId, RunKey};
@@ -117,7 +117,7 @@ async fn settle(gateway: &Gateway, event: &Event, clearance: &Clearance) -> Resu
     if gateway.latest(&key).await?.is_none_or(|latest| latest.seq != event.seq) {
         return Ok(Standing::Settled);
     }
-    let copy = timeout(HOST_PATIENCE, gateway.copy_of(event)).await.map_err(|_| Refusal::lost())??;
+    let copy = timeout(HOST_PATIENCE, gateway.copy_of(event)).await.map_err(|_| NoResult::lost())??;
     let outcome = match copy {
         Some((_, Some(raw))) => match Conclusion::of_signed_part(&raw, &event.subject, clearance) {
             Ok(outcome) => outcome,
@@ -125,13 +125,13 @@ async fn settle(gateway: &Gateway, event: &Event, clearance: &Clearance) -> Resu
                 let (org, run, id, rule) = (&key.run.org, &key.run.run, &key.id, rejection.rule.as_str());
                 tracing::error!(%org, %run, %id, rule, "an open operation's result does not verify");
                 // Unlike `bad_evidence`, this lets a repeat collect it once the cause is mended.
-                let expired = Conclusion::from(Refusal::expired()).outcome;
+                let expired = Conclusion::from(NoResult::expired()).outcome;
                 Outcome { reason: Some(rule.to_owned()), ..expired }
             }
         },
         Some((state, None)) if state != OpState::Finished => return Ok(Standing::Unfinished),
         None if age_of(event) < NEVER_ARRIVES => return Ok(Standing::Unheard),
-        _ => Conclusion::from(Refusal::expired()).outcome,
+        _ => Conclusion::from(NoResult::expired()).outcome,
     };
     let open = event.clone();
     gateway.ledger.write(key.run.org.clone(), move |ledger| open::settle(ledger, open, outcome)).await?;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::conclusion::{as_recorded, bad_evidence};
 use super::reply::paced;
 use super::tenant::Tenant;
-use super::upstream::Refusal;
+use super::upstream::NoResult;
 use super::{Gateway, Shared};
 use crate::forwarding::{self, BODY_TIMEOUT, SMALL_BODY_MAX_BYTES};
 use crate::ledger::{Database, Event, EventType, events};
@@ -47,7 +47,7 @@ impl Gateway {
     }
 
     /// What the run's host says of an operation, unverified. `None` if it knows nothing of it.
-    pub(super) async fn copy_of(&self, event: &Event) -> Result<Option<(OpState, Option<Value>)>, Refusal> {
+    pub(super) async fn copy_of(&self, event: &Event) -> Result<Option<(OpState, Option<Value>)>, NoResult> {
         let request = self.request_for_copy(event);
         match self.workers.ask::<OpStatus>(request, whole(""), self.result_max_bytes()).await {
             Ok(status) => Ok(Some((status.state, status.result))),
@@ -156,7 +156,7 @@ async fn status_of(gateway: &Gateway, key: &OpKey) -> Result<Json<OpStatus>, Api
                     Err(as_recorded(&event.outcome))
                 };
             }
-            (_, Some(_)) => return Err(Refusal::expired().into()),
+            (_, Some(_)) => return Err(NoResult::expired().into()),
             (Some((state @ (OpState::Queued | OpState::Running), _)), None) => return status(state, None),
             (None, None) if is_in_transit(&event) => return status(OpState::Queued, None),
             _ if is_requested => tokio::time::sleep(RECORDING_POLLS.1).await,

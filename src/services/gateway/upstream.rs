@@ -20,19 +20,19 @@ const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// No result came.
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct NoResult {
     pub error: ApiError,
     /// Whether an operation may have run all the same.
     pub dispatched: bool,
 }
 
-impl From<Refusal> for ApiError {
-    fn from(refusal: Refusal) -> Self {
+impl From<NoResult> for ApiError {
+    fn from(refusal: NoResult) -> Self {
         refusal.error
     }
 }
 
-impl From<TransportError> for Refusal {
+impl From<TransportError> for NoResult {
     fn from(error: TransportError) -> Self {
         tracing::warn!("the worker is unavailable: {error}");
         if error.may_have_been_sent() { Self::lost() } else { Self::unreached() }
@@ -44,7 +44,7 @@ pub fn sanitised(text: &str) -> String {
     text.chars().filter(|one| !one.is_control()).take(MESSAGE_MAX_CHARS).collect()
 }
 
-impl Refusal {
+impl NoResult {
     fn new(code: ErrorCode, message: &str, dispatched: bool) -> Self {
         Self { error: ApiError::new(code, message), dispatched }
     }
@@ -128,8 +128,8 @@ impl Workers {
         request: http::request::Builder,
         body: Body,
         within: Duration,
-    ) -> Result<Response<Incoming>, Refusal> {
-        Ok(timeout(within, self.0.send(request, body)).await.map_err(|_| Refusal::lost())??)
+    ) -> Result<Response<Incoming>, NoResult> {
+        Ok(timeout(within, self.0.send(request, body)).await.map_err(|_| NoResult::lost())??)
     }
 
     /// The answer, if it is a success.
@@ -138,7 +138,7 @@ impl Workers {
         request: http::request::Builder,
         body: Body,
         within: Duration,
-    ) -> Result<Response<Incoming>, Refusal> {
+    ) -> Result<Response<Incoming>, NoResult> {
         let response = self.exchange(request, body, within).await?;
         if response.status().is_success() { Ok(response) } else { Err(refusal_in(response).await) }
     }
@@ -149,38 +149,38 @@ impl Workers {
         request: http::request::Builder,
         body: Body,
         max_bytes: usize,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, NoResult> {
         read_json(self.send(request, body, ANSWER_TIMEOUT).await?, max_bytes).await
     }
 
     /// The host that the balancer gives a new run to.
-    pub async fn propose_host(&self, run: &RunKey) -> Result<String, Refusal> {
+    pub async fn propose_host(&self, run: &RunKey) -> Result<String, NoResult> {
         let request = self.request_at(Method::GET, forwarding::HOST, run, None);
-        let response = self.exchange(request, whole(""), PLACEMENT_TIMEOUT).await.map_err(|_| Refusal::unreached())?;
+        let response = self.exchange(request, whole(""), PLACEMENT_TIMEOUT).await.map_err(|_| NoResult::unreached())?;
         match response.status() {
             StatusCode::NO_CONTENT => {
                 let name = response.headers().get(HOST_HEADER).and_then(|name| name.to_str().ok());
-                name.filter(|name| check_id(name).is_ok()).map(str::to_owned).ok_or_else(Refusal::unreached)
+                name.filter(|name| check_id(name).is_ok()).map(str::to_owned).ok_or_else(NoResult::unreached)
             }
             // Something that serves the protocol and not this route can only be a single host.
             StatusCode::OK | StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED => Ok(String::new()),
             _ => Err(Some(refusal_in(response).await)
                 .filter(|refusal| refusal.error.code == ErrorCode::HostNotReady)
-                .unwrap_or_else(Refusal::unreached)),
+                .unwrap_or_else(NoResult::unreached)),
         }
     }
 }
 
-pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>, max_bytes: usize) -> Result<T, Refusal> {
+pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>, max_bytes: usize) -> Result<T, NoResult> {
     let body = timeout(ANSWER_TIMEOUT, read_whole(response.into_body(), max_bytes)).await;
-    let body = body.map_err(|_| Refusal::lost())??;
-    forwarding::compute(body.len(), || serde_json::from_slice(&body)).map_err(|_| Refusal::lost())
+    let body = body.map_err(|_| NoResult::lost())??;
+    forwarding::compute(body.len(), || serde_json::from_slice(&body)).map_err(|_| NoResult::lost())
 }
 
-async fn refusal_in(response: Response<Incoming>) -> Refusal {
+async fn refusal_in(response: Response<Incoming>) -> NoResult {
     let status = response.status();
     let body = read_json::<ErrorBody>(response, SMALL_BODY_MAX_BYTES).await;
-    let refusal = body.map_or_else(|lost| lost, |body| Refusal::from_worker(&body.error));
+    let refusal = body.map_or_else(|lost| lost, |body| NoResult::from_worker(&body.error));
     if refusal.error.code == ErrorCode::WorkerUnavailable {
         tracing::warn!(status = status.as_u16(), "the worker is unavailable");
     }

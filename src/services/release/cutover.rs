@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 
-use crate::control_dir::records::{self, Assets, Attestation, Gate, MANIFEST_HASH, REQUIRED_PINS, Record};
+use crate::control_dir::records::{self, Assets, Attestation, MANIFEST_HASH, REQUIRED_PINS, Record, Requirement};
 use config::files;
 use config::{Config, Pins};
 use protocol::wire::{Digest, json};
@@ -29,17 +29,17 @@ struct Summary {
 }
 
 /// Files a check's JSON report under the build that it ran on. A failure replaces an earlier pass.
-pub fn record_report(control_dir: &Path, gate: Gate, report: &[u8]) -> anyhow::Result<Attestation> {
-    let name = gate.name();
+pub fn record_report(control_dir: &Path, requirement: Requirement, report: &[u8]) -> anyhow::Result<Attestation> {
+    let name = requirement.name();
     let foreign = || format!("it is not what `{name} --json` prints");
     let mut summary: Summary = serde_json::from_slice(json::without_bom(report)).with_context(foreign)?;
     ensure!(summary.schema_version == 1, "the report has version {}, not 1", summary.schema_version);
-    match gate {
-        Gate::Smoke => {
+    match requirement {
+        Requirement::Smoke => {
             let has_keys = summary.trusted_keys.with_context(foreign)?;
             ensure!(has_keys, "smoke took the worker's word for its keys; run `trust add`, or give it --public-key");
         }
-        Gate::Selftest => {
+        Requirement::Selftest => {
             ensure!(!summary.development.with_context(foreign)?, "the selftest ran in development mode");
             summary.assets.insert(MANIFEST_HASH.to_owned(), summary.operation_manifest_hash.with_context(foreign)?);
         }
@@ -47,13 +47,14 @@ pub fn record_report(control_dir: &Path, gate: Gate, report: &[u8]) -> anyhow::R
     }
     let build = summary.supervisor_build_id.with_context(|| format!("{name} reached no supervisor"))?;
     let earlier = Record::gather(control_dir, &build)?;
-    if gate == Gate::Smoke && earlier.assets().is_some_and(|assets| *assets != summary.assets) {
+    if requirement == Requirement::Smoke && earlier.assets().is_some_and(|assets| *assets != summary.assets) {
         // A selftest does not name its assets, so it lasts only as long as smoke sees the same ones.
-        Attestation::withdraw(control_dir, &build, Gate::Selftest)?;
+        Attestation::withdraw(control_dir, &build, Requirement::Selftest)?;
     }
     let path = records::build_folder(control_dir, &build).join("reports").join(format!("{name}.json"));
     files::replace(&path, report, files::PUBLIC)?;
-    let attestation = Attestation::new(gate, build, summary.passed, Digest::of(report).to_string(), summary.assets);
+    let attestation =
+        Attestation::new(requirement, build, summary.passed, Digest::of(report).to_string(), summary.assets);
     attestation.save(control_dir).map(|()| attestation)
 }
 
@@ -90,10 +91,10 @@ pub fn record_pins(config: &Config, build: &Digest, from_smoke: bool) -> anyhow:
     let lacking: Vec<String> = required.filter(|name| !pins.contains_key(**name)).map(example).collect();
     ensure!(lacking.is_empty(), "the configuration's [pins] lacks {}", lacking.join(" and "));
     let source = if from_smoke { "as smoke found them" } else { "from the configuration" };
-    Attestation::new(Gate::Pins, build.clone(), true, source.to_owned(), pins).save(&config.control_dir)
+    Attestation::new(Requirement::Pins, build.clone(), true, source.to_owned(), pins).save(&config.control_dir)
 }
 
-/// Writes the record and returns its path, or else the gates that are missing.
+/// Writes the record and returns its path, or else the requirements that are missing.
 pub fn conclude(config: &Config, build: &Digest, manifest: &Digest) -> anyhow::Result<Result<PathBuf, Vec<String>>> {
     let record = Record::gather(&config.control_dir, build)?;
     let missing = record.missing(&config.gateway.approvers, manifest);

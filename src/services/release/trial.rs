@@ -111,7 +111,7 @@ impl<'a> Trial<'a> {
 
     /// A dispatch of `args` that may also start the programs in `allowed`.
     pub async fn prepare(&self, args: ExecArgs, allowed: &[&str]) -> anyhow::Result<Dispatch> {
-        // The gates check the protocol's own default.
+        // The release checks test the protocol's own default.
         let args = ExecArgs { on_output_cap: Some(args.on_output_cap.unwrap_or_default()), ..args };
         let allow = Allow::Programs(allowed.iter().map(|name| (*name).to_owned()).collect());
         Ok(Dispatch { timeout_ms: Some(OPERATION_TIMEOUT_MS), ..self.run.prepare(args, &allow).await? })

@@ -17,7 +17,7 @@ use super::firewall::Firewall;
 use super::lease::{Lease, LeasePool};
 use super::routing::Routing;
 use super::{LINK_PREFIX, OWN_NAMESPACE, PROXY_PORT, Unavailable};
-use controls::{Step, checkpoint};
+use controls::faults::{Step, checkpoint};
 
 const SANDBOX_LINK: &str = "eth0";
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);

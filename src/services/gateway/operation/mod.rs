@@ -19,7 +19,7 @@ use super::clearance::Clearance;
 use super::conclusion::{Answer, Conclusion, as_recorded, refused};
 use super::reply::Reply;
 use super::tenant::Tenant;
-use super::upstream::Refusal;
+use super::upstream::NoResult;
 use super::{Gateway, Shared, files, internal};
 use crate::forwarding::{self, BODY_TIMEOUT};
 use crate::ledger::Subject;
@@ -147,7 +147,7 @@ impl Job {
                 }
                 Begun::Repeat(event) => match self.repeat(&event, give_up, reply).await? {
                     Some(answer) => return Ok(answer),
-                    None if reply.is_abandoned() || Instant::now() > give_up => return Err(Refusal::lost().into()),
+                    None if reply.is_abandoned() || Instant::now() > give_up => return Err(NoResult::lost().into()),
                     None => {
                         sleep(pause).await;
                         pause = POLL_PAUSES.1.min(pause * 2);
@@ -165,7 +165,7 @@ impl Job {
             None => Ok(conclusion.answer),
             Some(earlier) => {
                 let deadline = Instant::now() + forwarding::ANSWER_TIMEOUT;
-                self.repeat(&earlier, deadline, reply).await?.ok_or_else(|| Refusal::lost().into())
+                self.repeat(&earlier, deadline, reply).await?.ok_or_else(|| NoResult::lost().into())
             }
         }
     }
@@ -187,7 +187,7 @@ impl Job {
         host: &str,
         patience: Duration,
         reply: &mut Reply,
-    ) -> Result<Conclusion, Refusal> {
+    ) -> Result<Conclusion, NoResult> {
         let (workers, deadline) = (&self.gateway.workers, Instant::now() + patience);
         let mut request = workers.request_at(Method::POST, forwarding::OPS, &self.subject.key().run, Some(host));
         request = request.header(header::CONTENT_TYPE, "application/json");
@@ -200,7 +200,7 @@ impl Job {
             return self.relay(response.into_body(), Attempt::First, deadline, reply).await;
         }
         let document = timeout_at(deadline, read_whole(response.into_body(), self.gateway.result_max_bytes())).await;
-        let document = document.map_err(|_| Refusal::lost())??;
+        let document = document.map_err(|_| NoResult::lost())??;
         Ok(forwarding::compute(document.len(), || match verify::parse(&document) {
             Ok(raw) => self.conclude(raw, &ReceivedHashes::default()),
             Err(rejection) => rejection.into(),

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::Job;
 use crate::gateway::conclusion::{Conclusion, bad_evidence};
 use crate::gateway::reply::Reply;
-use crate::gateway::upstream::Refusal;
+use crate::gateway::upstream::NoResult;
 use client::transport::Lines;
 use protocol::verify::{self, Received};
 use protocol::wire::{Chunk, Encoding, NDJSON, Stream};
@@ -39,8 +39,8 @@ impl Job {
         attempt: Attempt,
         mut deadline: Instant,
         reply: &mut Reply,
-    ) -> Result<Conclusion, Refusal> {
-        let broken = |why| Refusal { error: bad_evidence(why), dispatched: true };
+    ) -> Result<Conclusion, NoResult> {
+        let broken = |why| NoResult { error: bad_evidence(why), dispatched: true };
         let profile = self.gateway.manifest.profile(&self.subject.profile);
         let mut room = profile.map_or(0, |profile| profile.limits.stream_max_bytes);
         let mut lines = Lines::new(body, self.gateway.result_max_bytes());
@@ -50,10 +50,10 @@ impl Job {
         }
         let last = loop {
             if attempt == Attempt::Repeat && reply.is_abandoned() {
-                return Err(Refusal::lost());
+                return Err(NoResult::lost());
             }
-            let line = timeout_at(deadline, lines.next()).await.map_err(|_| Refusal::lost())?;
-            let line = line?.ok_or_else(Refusal::lost)?;
+            let line = timeout_at(deadline, lines.next()).await.map_err(|_| NoResult::lost())?;
+            let line = line?.ok_or_else(NoResult::lost)?;
             let Ok(chunk) = serde_json::from_slice::<Chunk>(&line) else { break line };
             let bytes = chunk.encoding.decode(&chunk.data).ok_or_else(|| broken("a piece of output is not base64"))?;
             room = room.checked_sub(bytes.len() as u64).ok_or_else(|| broken("the output passes streamMaxBytes"))?;
@@ -79,8 +79,8 @@ impl Job {
             }));
         }
         let error = last.get_mut("error").and_then(|error| serde_json::from_value(error.take()).ok());
-        let refusal = Refusal::from_worker(&error.ok_or_else(|| broken("a line is neither output nor a result"))?);
-        Err(if has_output && !refusal.dispatched { Refusal::lost() } else { refusal })
+        let refusal = NoResult::from_worker(&error.ok_or_else(|| broken("a line is neither output nor a result"))?);
+        Err(if has_output && !refusal.dispatched { NoResult::lost() } else { refusal })
     }
 }
 

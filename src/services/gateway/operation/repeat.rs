@@ -9,7 +9,7 @@ use crate::forwarding::ANSWER_TIMEOUT;
 use crate::gateway::conclusion::{Answer, Conclusion, as_recorded};
 use crate::gateway::reply::Reply;
 use crate::gateway::tracking::is_in_transit;
-use crate::gateway::upstream::Refusal;
+use crate::gateway::upstream::NoResult;
 use crate::ledger::Event;
 use client::transport::whole;
 use protocol::verify::{Expected, Rule};
@@ -39,7 +39,7 @@ impl Job {
             }
             Some((OpState::Queued | OpState::Running, None)) => None,
             None if is_in_transit(earlier) => None,
-            _ => Some(Refusal::expired().into()),
+            _ => Some(NoResult::expired().into()),
         };
         let Some(conclusion) = concluded else { return Ok(None) };
         // A host keeps results across a restart, so one that ran under the manifest before is no forgery.
@@ -57,11 +57,12 @@ impl Job {
         earlier: &Event,
         deadline: Instant,
         reply: &mut Reply,
-    ) -> Result<Option<Conclusion>, Refusal> {
+    ) -> Result<Option<Conclusion>, NoResult> {
         let request = self.gateway.request_for_copy(earlier).header(header::ACCEPT, NDJSON);
         let response = self.gateway.workers.send(request, whole(""), ANSWER_TIMEOUT).await;
-        let is_forgotten = |refusal: &Refusal| refusal.error.code == ErrorCode::NotFound;
-        let response = response.map_err(|refusal| if is_forgotten(&refusal) { Refusal::expired() } else { refusal })?;
+        let is_forgotten = |refusal: &NoResult| refusal.error.code == ErrorCode::NotFound;
+        let response =
+            response.map_err(|refusal| if is_forgotten(&refusal) { NoResult::expired() } else { refusal })?;
         if !is_stream(&response) {
             return Ok(None);
         }

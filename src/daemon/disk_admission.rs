@@ -14,7 +14,7 @@ const CHECK: &str = "diskRoom";
 const FIX: &str = "delete runs, which `sandbox-supervisor runs` lists; or enlarge the disk or disk.imageBytes; or, \
                    for a single org, raise store.orgPercent";
 
-pub struct Disk {
+pub struct DiskAdmission {
     services: Arc<Services>,
     /// In MiB, like `max_mib`. Without `disk.overcommit` there is no such bound, and both are 0.
     promisable: Arc<Semaphore>,
@@ -24,7 +24,7 @@ pub struct Disk {
 /// An operation's part of what `disk.overcommit` allows.
 pub type Berth = Option<OwnedSemaphorePermit>;
 
-impl Disk {
+impl DiskAdmission {
     pub fn new(config: &Config, services: &Arc<Services>) -> anyhow::Result<Self> {
         let multiple = config.disk.overcommit.filter(|_| services.builder.host.quotas.is_some()).unwrap_or(0);
         let max_mib = u32::try_from((services.store.space_when_grown()?.size >> 20) * multiple).unwrap_or(u32::MAX);

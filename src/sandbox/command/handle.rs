@@ -42,12 +42,12 @@ struct State {
     usage: Option<Reading>,
 }
 
-pub struct Control {
+pub struct CommandHandle {
     state: Mutex<State>,
     bell: EventFd,
 }
 
-impl Control {
+impl CommandHandle {
     pub fn new() -> nix::Result<Self> {
         Ok(Self { state: Mutex::default(), bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)? })
     }
@@ -112,7 +112,7 @@ impl Control {
     }
 }
 
-impl AsFd for Control {
+impl AsFd for CommandHandle {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
     }

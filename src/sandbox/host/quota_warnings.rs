@@ -20,19 +20,19 @@ const NO_MORE_BYTES: u32 = 4;
 const READS_MAX: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shortage {
+pub enum Exhausted {
     Bytes,
     Files,
 }
 
-pub struct Refusals {
+pub struct QuotaWarnings {
     socket: OwnedFd,
     /// XFS tries again after it has freed what it can, so there only a second refusal reaches the program.
     least: u32,
     counts: Mutex<HashMap<u32, [u32; 2]>>,
 }
 
-impl Refusals {
+impl QuotaWarnings {
     pub fn listen(is_xfs: bool) -> nix::Result<Self> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let socket = socket(AddressFamily::Netlink, SockType::Raw, flags, SockProtocol::NetlinkGeneric)?;
@@ -49,21 +49,21 @@ impl Refusals {
                 Ok(_) | Err(Errno::ENOBUFS) => None,
                 Err(_) => return,
             };
-            if let Some((project, shortage)) = refusal {
-                let count = &mut counts.entry(project).or_default()[shortage as usize];
+            if let Some((project, exhausted)) = refusal {
+                let count = &mut counts.entry(project).or_default()[exhausted as usize];
                 *count = count.saturating_add(1);
             }
         }
     }
 
     /// What a project was refused, up to the last `catch_up` and since this was last asked.
-    pub fn take(&self, project: u32) -> Option<Shortage> {
+    pub fn take(&self, project: u32) -> Option<Exhausted> {
         let counts = self.counts.lock().remove(&project)?;
-        [Shortage::Files, Shortage::Bytes].into_iter().find(|shortage| counts[*shortage as usize] >= self.least)
+        [Exhausted::Files, Exhausted::Bytes].into_iter().find(|exhausted| counts[*exhausted as usize] >= self.least)
     }
 }
 
-fn parse(message: &[u8]) -> Option<(u32, Shortage)> {
+fn parse(message: &[u8]) -> Option<(u32, Exhausted)> {
     // Each value is a number that fits its first four bytes, on our little-endian machines.
     let attribute = |wanted: u16| {
         let mut rest = message.get(HEADERS_BYTES..)?;
@@ -75,10 +75,10 @@ fn parse(message: &[u8]) -> Option<(u32, Shortage)> {
             rest = rest.get(usize::from(length?).next_multiple_of(4).max(4)..)?;
         }
     };
-    let shortage = match (attribute(ATTRIBUTE_TYPE)?, attribute(ATTRIBUTE_WARNING)?) {
-        (PROJECT_QUOTA, NO_MORE_BYTES) => Shortage::Bytes,
-        (PROJECT_QUOTA, NO_MORE_FILES) => Shortage::Files,
+    let exhausted = match (attribute(ATTRIBUTE_TYPE)?, attribute(ATTRIBUTE_WARNING)?) {
+        (PROJECT_QUOTA, NO_MORE_BYTES) => Exhausted::Bytes,
+        (PROJECT_QUOTA, NO_MORE_FILES) => Exhausted::Files,
         _ => return None,
     };
-    Some((attribute(ATTRIBUTE_ID)?, shortage))
+    Some((attribute(ATTRIBUTE_ID)?, exhausted))
 }

@@ -9,19 +9,19 @@ use nix::sys::statvfs::statvfs;
 /// Up to this much, an org is not held to the free space, which spares most operations the question.
 const ALWAYS_ALLOWED_BYTES: u64 = 64 << 20;
 
-pub struct Room {
+pub struct ResultBudget {
     pub folder: PathBuf,
     pub org_max_bytes: u64,
 }
 
-impl Room {
+impl ResultBudget {
     /// An org may hold no more than is still free, so however many orgs there are, each leaves room for the next.
     pub fn allows(&self, bytes: u64) -> bool {
         let free = || statvfs(&self.folder).map_or(0, |disk| disk.blocks_available() * disk.fragment_size());
         bytes <= self.org_max_bytes && (bytes <= ALWAYS_ALLOWED_BYTES || bytes <= free())
     }
 
-    /// Half of the room is left to the operations that are already admitted.
+    /// Half of the budget is left to the operations that are already admitted.
     pub fn admits_more(&self, account: &Account) -> bool {
         self.allows(2 * account.bytes())
     }
@@ -68,15 +68,15 @@ mod tests {
 
     #[test]
     fn an_org_is_held_to_its_limit_and_to_the_free_space() {
-        let room = |org_max_bytes| Room { folder: std::env::temp_dir(), org_max_bytes };
-        assert!(room(100).allows(100) && !room(100).allows(101));
-        assert!(!room(u64::MAX).allows(1 << 60));
+        let budget = |org_max_bytes| ResultBudget { folder: std::env::temp_dir(), org_max_bytes };
+        assert!(budget(100).allows(100) && !budget(100).allows(101));
+        assert!(!budget(u64::MAX).allows(1 << 60));
 
         let account = Arc::default();
         let (half, more) = (Charge::new(&account, 50), Charge::new(&account, 1));
-        assert!(!room(100).admits_more(&account));
+        assert!(!budget(100).admits_more(&account));
         drop(more);
-        assert!(room(100).admits_more(&account));
+        assert!(budget(100).admits_more(&account));
         drop(half);
         assert_eq!(account.bytes(), 0);
     }

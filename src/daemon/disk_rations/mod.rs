@@ -21,7 +21,7 @@ use self::allotment::{Allotment, divide, divide_evenly};
 use policy::Root;
 use policy::limits::ProfileLimits;
 use protocol::wire::OrgId;
-use sandbox::command::{Control, Interruption};
+use sandbox::command::{CommandHandle, Interruption};
 use sandbox::host::Host;
 use sandbox::host::quota::Quotas;
 use store::{Space, Store};
@@ -35,7 +35,7 @@ const LITTLE_MAX_BYTES: u64 = 8 << 20;
 struct Writer {
     number: u64,
     org: OrgId,
-    control: Arc<Control>,
+    handle: Arc<CommandHandle>,
     roots: Vec<Allotment>,
     wrote_at: Instant,
     /// Its workspace is about to be freed.
@@ -59,7 +59,7 @@ struct Table {
     settled: Option<(u64, Instant)>,
 }
 
-pub struct Rations {
+pub struct DiskRations {
     host: Arc<Host>,
     store: Arc<Store>,
     table: Mutex<Table>,
@@ -69,12 +69,12 @@ pub struct Rations {
 }
 
 /// One operation's part, until its workspace is gone.
-pub struct Ration {
-    rations: Arc<Rations>,
+pub struct DiskRation {
+    rations: Arc<DiskRations>,
     number: u64,
 }
 
-impl Rations {
+impl DiskRations {
     pub fn start(host: Arc<Host>, store: Arc<Store>) -> io::Result<Arc<Self>> {
         let (table, has_news, crowded) = Default::default();
         let rations = Arc::new(Self { host, store, table, has_news, crowded });
@@ -94,22 +94,22 @@ impl Rations {
     pub fn enter(
         self: &Arc<Self>,
         org: &OrgId,
-        control: &Arc<Control>,
+        handle: &Arc<CommandHandle>,
         projects: impl Iterator<Item = (Root, u32)>,
         limits: &ProfileLimits,
-    ) -> Option<Ration> {
+    ) -> Option<DiskRation> {
         let allot = |(root, project)| Some(Allotment::new(root, project, limits.quota(root)?));
         let roots = Some(Vec::from_iter(projects.filter_map(allot))).filter(|roots| !roots.is_empty())?;
         let mut table = self.table.lock();
         table.entered += 1;
-        let (number, org, control, wrote_at) = (table.entered, org.clone(), Arc::clone(control), Instant::now());
-        table.writers.push(Writer { number, org, control, roots, wrote_at, is_leaving: false, has_ended: false });
+        let (number, org, handle, wrote_at) = (table.entered, org.clone(), Arc::clone(handle), Instant::now());
+        table.writers.push(Writer { number, org, handle, roots, wrote_at, is_leaving: false, has_ended: false });
         table.settled = None;
         self.look(&mut table);
         if table.is_tight || table.writers.len() == 1 {
             self.has_news.notify_one();
         }
-        Some(Ration { rations: Arc::clone(self), number })
+        Some(DiskRation { rations: Arc::clone(self), number })
     }
 
     fn keep(&self) {
@@ -231,13 +231,13 @@ fn relieve(writers: &mut [Writer], space: Space) -> BTreeSet<OrgId> {
         let mean = held(own) / own.len() as u64;
         let candidates = own.iter_mut().filter(|writer| writer.workspace_bytes(space) >= mean / 2);
         let Some(youngest) = candidates.max_by_key(|writer| writer.number) else { return BTreeSet::new() };
-        youngest.control.interrupt(Interruption::DiskFull);
+        youngest.handle.interrupt(Interruption::DiskFull);
         youngest.is_leaving = true;
         free += youngest.workspace_bytes(space);
     }
 }
 
-impl Ration {
+impl DiskRation {
     fn with<T>(&self, use_it: impl FnOnce(&mut Writer) -> T) -> Option<T> {
         self.rations.table.lock().writers.iter_mut().find(|writer| writer.number == self.number).map(use_it)
     }
@@ -255,7 +255,7 @@ impl Ration {
     }
 }
 
-impl Drop for Ration {
+impl Drop for DiskRation {
     fn drop(&mut self) {
         let mut table = self.rations.table.lock();
         table.writers.retain(|writer| writer.number != self.number);
