@@ -1,4 +1,4 @@
-# A supervisor and its worker on each dedicated node. docs/kubernetes.md has the node's requirements and the secret.
+# A supervisor and its worker on each dedicated node. docs/fleet.md has the node's requirements and the secret.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -1,4 +1,4 @@
-# A dedicated host with every service on it. docs/nixos.md leads from here to the first served request.
+# A dedicated host with every service on it. docs/fleet.md leads from here to the first served request.
 { pkgs, ... }:
 {
   imports = [ ./disks.nix ];

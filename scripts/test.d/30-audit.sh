@@ -3,4 +3,4 @@
 source "$(dirname "$0")/../lib.sh"
 cargo build --locked --all-features
 "${CARGO_TARGET_DIR:-target}/debug/sandbox-supervisor" audit \
-    src capability-shell/src policy nixos flake.nix deploy .github docs/{runbook,nixos,systemd,kubernetes}.md
+    src capability-shell/src policy nixos flake.nix deploy .github docs/{host,nixos,fleet}.md

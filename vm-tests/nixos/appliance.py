@@ -1,4 +1,4 @@
-"""From boot to the first request through the gateway, as docs/nixos.md tells it."""
+"""From boot to the first request through the gateway, as docs/fleet.md tells it."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""The steps of docs/systemd.md, as written, and the units that they install."""
+"""The steps of docs/host.md and docs/fleet.md, as written, and the units that they install."""
 
 import os
 import re
@@ -34,9 +34,9 @@ SUPERVISOR_CAPABILITIES = {
 }  # fmt: skip
 
 
-def steps(page, heading):
-    text = (machine.REPO / "docs" / page).read_text()
-    return re.search(rf"^## {heading}\n.*?```sh\n(.*?)```", text, re.M | re.S)[1]
+def steps(heading):
+    text = "".join((machine.REPO / "docs" / page).read_text() for page in ("host.md", "fleet.md"))
+    return re.search(rf"^### {heading}\n.*?```sh\n(.*?)```", text, re.M | re.S)[1]
 
 
 def show(unit, name):
@@ -63,7 +63,7 @@ def uninstall():
 class Installed(Scenario):
     @classmethod
     def follow(cls, heading):
-        command("sh", "-ec", steps("systemd.md", heading), cwd=cls.checkout)
+        command("sh", "-ec", steps(heading), cwd=cls.checkout)
 
     @classmethod
     def setUpClass(cls):
@@ -78,7 +78,7 @@ class Installed(Scenario):
         cls.at_first = status("sandbox-supervisor")
         with open("/etc/sandbox-supervisor/config.toml", "a") as config:
             config.write("[admission]\ndrainSeconds = 55\n")  # for a busy emulated CPU
-        for heading in ("Pins", "Proxy-only", "The worker and the gateway"):
+        for heading in ("Pins", "Proxy-only", "Start the services"):
             cls.follow(heading)
         cls.api = Api(SOCKET)
 
@@ -127,13 +127,13 @@ class Installed(Scenario):
     @slow
     @deadline(900)
     def test_the_gates_and_an_approval_open_the_gateway(self):
-        self.follow("The gates")
+        self.follow("Check the build")
         wait_for(lambda: show("sandbox-gates", "SubState") != "running", "the gates", 800)
         log = command("journalctl", "-u", "sandbox-gates", "-o", "cat").stdout
         self.assertEqual(show("sandbox-gates", "Result"), "success", log)
         self.assertNotEqual(cli("cutover").returncode, 0)
 
-        lines = steps("nixos.md", "The first request through the gateway").splitlines()
+        lines = steps("Approve the build").splitlines()
         script = "\n".join(line for line in lines if line.startswith("sandbox-supervisor"))
         env = {"CI_RUN_URL": "a test", "USER": "tester", "HOME": str(self.checkout)}
         served = command("sh", "-ec", script, cwd=self.checkout, env=env)
