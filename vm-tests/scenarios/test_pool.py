@@ -11,13 +11,13 @@ WARM, COLD = (f'sandbox_starts_total{{start="{start}"}}' for start in ("warm", "
 
 
 class Pool(Scenario):
-    def assert_parks(self, supervisor, count):
+    def assert_parks(self, supervisor, count, running=0):
         """By the daemon's own gauge, and by what the kernel has."""
 
         def counts():
             return supervisor.metrics()["sandbox_parked"], len(supervisor.footprint.parked())
 
-        wait_for(lambda: counts() == (count, count), f"{count} to be parked")
+        wait_for(lambda: counts() == (count, count + running), f"{count} to be parked")
 
     def hold(self, supervisor, count):
         """Starts operations that last, and returns the function that ends them."""
@@ -53,7 +53,7 @@ class Pool(Scenario):
         supervisor = self.start_supervisor(config=config)
         self.assert_parks(supervisor, 3)
         end = self.hold(supervisor, 2)
-        self.assert_parks(supervisor, 1)
+        self.assert_parks(supervisor, 1, running=2)
         end()
         self.assert_parks(supervisor, 3)
 

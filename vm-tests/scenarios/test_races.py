@@ -119,7 +119,9 @@ class Races(Scenario):
             time.sleep(step * 0.0004)
             said, status = supervisor.cancel(request), answer.result()["status"]
             self.assertEqual(status, "ok" if said == "finished" else "cancelled", said)
-            self.assertEqual(len(supervisor.artifacts(request["runId"])), status == "ok")
+            stored = [artifact["path"] for artifact in supervisor.artifacts(request["runId"])]
+            kept_apart = ([], [f".partial/{request['id']}/mark"])
+            self.assertIn(stored, (["mark"],) if status == "ok" else kept_apart)
 
     @host_only
     def test_the_same_dispatch_twice_at_once_runs_once(self):
@@ -148,7 +150,7 @@ class Races(Scenario):
                 lambda: supervisor.upload(run, "put", content),
                 lambda: supervisor.run(bash("echo a >a; echo b >b", run=run)),
                 lambda: supervisor.artifact("GET", run, "put").expect(200, 404),
-                lambda: supervisor.request("DELETE", run_path(run)).expect(200, 204, 404),
+                lambda: supervisor.request("DELETE", run_path(run)).expect(200, 409),
             )
             self.assert_ok(result)
             self.assertTrue(read.status == 404 or read.body == content)

@@ -53,7 +53,7 @@ async fn files(trial: &mut Trial<'_>) -> anyhow::Result<String> {
     for script in ["echo > /made", "echo > /usr/made", "echo > /workspace/input/given"] {
         trial.is_stopped(with_input(script)?, &[], &["Read-only file system"]).await.context(script)?;
     }
-    trial.is_stopped(bash("cd /workspace/output/../../../var/lib"), &[], &["No such file"]).await?;
+    trial.is_stopped(bash("cd /workspace/output/../../../var/log"), &[], &["No such file"]).await?;
     Ok("inputs and outputs pass; root, runtime and input are read-only; the host is not there".to_owned())
 }
 
