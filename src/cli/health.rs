@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::serve::ConfigArgs;
 use super::service::{block_on, note, print, print_json};
 use client::transport::{Endpoint, Transport, read_whole, whole};
+use config::Config;
 use protocol::wire::{ErrorBody, Health, Readiness};
 
 const ANSWER_MAX_BYTES: usize = 1 << 20;
@@ -35,13 +36,23 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load(args.socket.as_ref())?;
     let health = if is_vacant(&config.socket) {
         note(format_args!("no daemon listens on {}; checking this host", config.socket.display()));
-        daemon::survey(config)?
+        survey(config)?
     } else {
         block_on(async { timeout(PATIENCE, ask(&config.socket)).await.context("it did not answer within a minute")? })
             .with_context(|| format!("cannot ask the daemon at {}", config.socket.display()))?
     };
     if args.json { print_json(&health) } else { print(table(&health)) }?;
     Ok(if health.status == Readiness::Go { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Checks in a scratch root, on the configured root's filesystem if possible.
+fn survey(mut config: Config) -> anyhow::Result<Health> {
+    let scratch_in = |folder: &Path| tempfile::Builder::new().prefix(".sandbox-supervisor-health-").tempdir_in(folder);
+    let nearest = config.root.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new("/"));
+    let scratch =
+        scratch_in(nearest).or_else(|_| scratch_in(&std::env::temp_dir())).context("cannot make a scratch folder")?;
+    config.root = scratch.path().to_owned();
+    daemon::survey(&config)
 }
 
 /// Whether no daemon listens there. One that refuses this user is still a daemon.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http::{Method, header};
-use hyper::body::Incoming;
 use parking_lot::Mutex;
+use reqwest::Body;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 
@@ -201,7 +201,7 @@ pub struct Download {
     length: Option<u64>,
     expected: Option<Digest>,
     hasher: Hasher,
-    body: Incoming,
+    body: Body,
     /// Also keeps a private daemon alive.
     files: Files,
 }

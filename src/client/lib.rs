@@ -35,6 +35,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 #[doc(hidden)]
+#[cfg(feature = "tls")]
 pub mod tls;
 #[doc(hidden)]
 pub mod transport;
@@ -47,7 +48,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, Response, StatusCode, header};
-use hyper::body::Incoming;
+use reqwest::Body;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Mutex;
@@ -210,7 +211,7 @@ impl Client {
         Ok((sent, result, raw))
     }
 
-    async fn post(&self, body: Vec<u8>, accept: &str) -> Result<(Submitted, Response<Incoming>), Error> {
+    async fn post(&self, body: Vec<u8>, accept: &str) -> Result<(Submitted, Response<Body>), Error> {
         let sent = Dispatch::parse(&body).map_err(Error::Refused)?;
         let (mut turn, body) = (self.0.turns.join(sent.dispatch.key()), bytes::Bytes::from(body));
         if let Some(trust) = &self.0.trust {
@@ -257,7 +258,7 @@ impl Client {
     }
 
     /// Anything but a success is an error.
-    async fn send(&self, request: http::request::Builder, body: transport::Body) -> Result<Response<Incoming>, Error> {
+    async fn send(&self, request: http::request::Builder, body: Body) -> Result<Response<Body>, Error> {
         let response = self.0.transport.send(request, body).await?;
         if response.status().is_success() {
             return Ok(response);
@@ -301,14 +302,14 @@ fn to_json(body: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(body).expect("a request has a JSON form")
 }
 
-async fn read_json(response: Response<Incoming>) -> Result<(StatusCode, Value), Error> {
+async fn read_json(response: Response<Body>) -> Result<(StatusCode, Value), Error> {
     let status = response.status();
     let body = read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
     let answer = verify::parse(&body).map_err(|why| Error::Protocol(format!("HTTP {status}, and not JSON ({why})")))?;
     Ok((status, answer))
 }
 
-async fn typed<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T, Error> {
+async fn typed<T: DeserializeOwned>(response: Response<Body>) -> Result<T, Error> {
     let body = read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
     serde_json::from_slice(&body).map_err(|error| Error::Protocol(error.to_string()))
 }
@@ -321,7 +322,7 @@ fn refusal(status: StatusCode, answer: &Value) -> Error {
 }
 
 /// A gateway answers every status but `ok` with an error that carries the result.
-async fn result_in(response: Response<Incoming>) -> Result<Value, Error> {
+async fn result_in(response: Response<Body>) -> Result<Value, Error> {
     match read_json(response).await? {
         (StatusCode::OK, result) => Ok(result),
         (status, answer) => carried_result(status, answer),

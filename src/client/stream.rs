@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use http::{Response, StatusCode, header};
-use hyper::body::Incoming;
+use reqwest::Body;
 use serde_json::Value;
 
 use super::hints::STDERR_TAIL_BYTES;
@@ -49,7 +49,7 @@ struct Rest {
 }
 
 impl OutputStream {
-    pub(super) async fn open(client: Client, sent: Submitted, response: Response<Incoming>) -> Result<Self, Error> {
+    pub(super) async fn open(client: Client, sent: Submitted, response: Response<Body>) -> Result<Self, Error> {
         let kind = response.headers().get(header::CONTENT_TYPE);
         let stage = if kind.is_some_and(|kind| kind.as_bytes().starts_with(NDJSON.as_bytes())) {
             Stage::Reading(Lines::new(response.into_body(), ANSWER_MAX_BYTES))

@@ -138,3 +138,26 @@ async fn a_transfer_can_be_spawned_and_names_what_it_cannot_find() {
     assert!(matches!(upload, Error::Io(error) if error.to_string().contains("/absent: No such file")));
     assert_eq!(download.code(), Some(&ErrorCode::NotFound));
 }
+
+#[tokio::test]
+async fn a_path_arrives_as_it_was_escaped_and_a_redirect_is_not_followed() {
+    let redirect = async |uri: http::Uri| (StatusCode::FOUND, [("location", "/elsewhere")], uri.to_string());
+    let (client, _folder) = served(Router::new().fallback(redirect)).await;
+    let route = format!("/{}", transport::escaped(&"%2e%2e/a\\b ?#é/...".parse().unwrap()));
+    let answer = client.0.transport.send(client.request(Method::GET, &route), whole("")).await.unwrap();
+    assert_eq!(answer.status(), StatusCode::FOUND);
+    assert_eq!(read_whole(answer.into_body(), 100).await.unwrap(), "/%252e%252e/a%5Cb%20%3F%23%C3%A9/...");
+}
+
+#[tokio::test]
+async fn only_a_request_that_found_no_listener_was_certainly_not_sent() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("socket");
+    let transport = Transport::new(Endpoint::Unix(socket.clone()), None, None).unwrap();
+    let failure = async || transport.send(transport.request(Method::POST, "/"), whole("{}")).await.unwrap_err();
+    assert!(!failure().await.may_have_been_sent());
+
+    let listener = tokio::net::UnixListener::bind(&socket).unwrap();
+    let hang_up = async { listener.accept().await.unwrap().0.readable().await.unwrap() };
+    assert!(tokio::join!(failure(), hang_up).0.may_have_been_sent());
+}

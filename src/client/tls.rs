@@ -1,17 +1,6 @@
-//! TLS for `https` endpoints, or a clear refusal in a build without it.
-
-use std::io;
-
-use tokio::net::TcpStream;
-
-use super::transport::Io;
-
-#[cfg(feature = "tls")]
-#[derive(Clone)]
-pub struct Tls(tokio_rustls::TlsConnector);
+//! The TLS settings of every client: of HTTP, of an upstream proxy and of PostgreSQL.
 
 /// `authorities` is PEM that takes the place of the system's certificate authorities.
-#[cfg(feature = "tls")]
 pub fn roots(authorities: Option<&[u8]>) -> Result<rustls::RootCertStore, String> {
     use rustls::pki_types::CertificateDer;
     use rustls::pki_types::pem::PemObject;
@@ -30,8 +19,11 @@ pub fn roots(authorities: Option<&[u8]>) -> Result<rustls::RootCertStore, String
     Ok(roots)
 }
 
-#[cfg(feature = "tls")]
 pub fn client_config(authorities: Option<&[u8]>) -> Result<rustls::ClientConfig, String> {
+    trusting(roots(authorities)?)
+}
+
+pub(crate) fn trusting(roots: rustls::RootCertStore) -> Result<rustls::ClientConfig, String> {
     // `ClientConfig::builder` would panic in an application that links a second provider and installs neither.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange; an application may install another")]
     let ring = || rustls::crypto::ring::default_provider().into();
@@ -39,34 +31,7 @@ pub fn client_config(authorities: Option<&[u8]>) -> Result<rustls::ClientConfig,
     let config = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
-        .with_root_certificates(roots(authorities)?)
+        .with_root_certificates(roots)
         .with_no_client_auth();
     Ok(config)
-}
-
-#[cfg(feature = "tls")]
-impl Tls {
-    pub fn new(authorities: Option<&[u8]>) -> Result<Self, String> {
-        Ok(Self(std::sync::Arc::new(client_config(authorities)?).into()))
-    }
-
-    pub(super) async fn secure(self, host: &str, stream: TcpStream) -> io::Result<Box<dyn Io>> {
-        let name = host.to_owned().try_into().map_err(io::Error::other)?;
-        Ok(Box::new(self.0.connect(name, stream).await?))
-    }
-}
-
-#[cfg(not(feature = "tls"))]
-#[derive(Clone)]
-pub enum Tls {}
-
-#[cfg(not(feature = "tls"))]
-impl Tls {
-    pub fn new(_: Option<&[u8]>) -> Result<Self, String> {
-        Err("an https URL needs this crate's `tls` feature".to_owned())
-    }
-
-    pub(super) async fn secure(self, _: &str, _: TcpStream) -> io::Result<Box<dyn Io>> {
-        match self {}
-    }
 }

@@ -4,45 +4,36 @@
 use std::fmt;
 use std::io;
 use std::path::PathBuf;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
+use futures_util::Stream;
 use http::{HeaderValue, Method, Request, Response, Uri, header};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, Limited, StreamBody};
-use hyper::body::{Frame, Incoming};
-use hyper_util::client::legacy;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use http_body_util::{BodyExt, Full, Limited};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
+#[doc(hidden)]
+pub use reqwest::Body;
 
 use protocol::wire::{ArtifactPath, RunKey};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' default of ten seconds, so that a request does not meet a closing connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
-const BUFFER_MAX_BYTES: usize = 128 << 10;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[doc(hidden)]
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
-/// A request's body. Any `http_body::Body` becomes one with `.map_err(Into::into).boxed_unsync()`.
-#[doc(hidden)]
-pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
+/// These bytes are freed as soon as they are sent. Of `Body::from`, reqwest would keep a copy until the answer.
 #[doc(hidden)]
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
-    Full::new(bytes.into()).map_err(Into::into).boxed_unsync()
+    Body::wrap(Full::new(bytes.into()))
 }
 
 #[doc(hidden)]
-pub fn streamed<E: Into<BoxError>>(pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static) -> Body {
-    StreamBody::new(pieces.map_ok(Frame::data).map_err(|error| error.into())).boxed_unsync()
+pub fn streamed<E: Into<BoxError> + 'static>(pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static) -> Body {
+    Body::wrap_stream(pieces)
 }
 
 /// `/v1/sandbox/runs/{org}/{run}`.
@@ -146,21 +137,40 @@ fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
 pub struct Transport {
     endpoint: Arc<Endpoint>,
     authorization: Option<HeaderValue>,
-    pool: legacy::Client<Connector, Body>,
+    pool: reqwest::Client,
 }
 
 impl Transport {
     /// `authorities` is PEM that takes the place of the system's certificate authorities.
     #[doc(hidden)]
     pub fn new(endpoint: Endpoint, token: Option<&str>, authorities: Option<&[u8]>) -> Result<Self, String> {
-        let tls = matches!(endpoint, Endpoint::Tcp { tls: true, .. }).then(|| super::tls::Tls::new(authorities));
-        let endpoint = Arc::new(endpoint);
-        let pool = legacy::Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .http1_max_buf_size(BUFFER_MAX_BYTES)
-            .build(Connector { endpoint: endpoint.clone(), tls: tls.transpose()? });
-        Ok(Self { endpoint, authorization: token.map(bearer).transpose()?, pool })
+        let pool = reqwest::Client::builder()
+            .http1_only()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .retry(reqwest::retry::never())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT);
+        // The default would end an upload that a busy service leaves unread for 30 seconds.
+        #[cfg(target_os = "linux")]
+        let pool = pool.tcp_user_timeout(None);
+        let pool = match &endpoint {
+            Endpoint::Unix(path) => pool.unix_socket(path.as_path()),
+            Endpoint::Tcp { .. } => pool,
+        };
+        let is_https = matches!(endpoint, Endpoint::Tcp { tls: true, .. });
+        #[cfg(feature = "tls")]
+        let pool = pool.tls_backend_preconfigured(match is_https {
+            true => super::tls::client_config(authorities)?,
+            // Left to itself, reqwest would read the system's authorities, and fail on a host that has none.
+            false => super::tls::trusting(rustls::RootCertStore::empty())?,
+        });
+        #[cfg(not(feature = "tls"))]
+        if let (true, _) = (is_https, authorities) {
+            return Err("an https URL needs this crate's `tls` feature".to_owned());
+        }
+        let pool = pool.build().map_err(|error| root_cause(&error))?;
+        Ok(Self { endpoint: endpoint.into(), authorization: token.map(bearer).transpose()?, pool })
     }
 
     /// A request for `route`, a path with any query, that carries the token.
@@ -172,13 +182,14 @@ impl Transport {
 
     /// Returns when the answer's head has arrived. There is no deadline: wrap the call in one.
     #[doc(hidden)]
-    pub async fn send(
-        &self,
-        request: http::request::Builder,
-        body: Body,
-    ) -> Result<Response<Incoming>, TransportError> {
-        let unsendable = |error| TransportError { message: format!("cannot form the request: {error}"), sent: false };
-        self.pool.request(request.body(body).map_err(unsendable)?).await.map_err(|error| {
+    pub async fn send(&self, request: http::request::Builder, body: Body) -> Result<Response<Body>, TransportError> {
+        let unsendable = |error: &dyn fmt::Display| TransportError {
+            message: format!("cannot form the request: {error}"),
+            sent: false,
+        };
+        let request = request.body(body).map_err(|error| unsendable(&error))?;
+        let request = reqwest::Request::try_from(request).map_err(|error| unsendable(&root_cause(&error)))?;
+        self.pool.execute(request).await.map(Response::from).map_err(|error| {
             let what = if error.is_connect() { "cannot connect to" } else { "no answer from" };
             let message = format!("{what} {}: {}", self.endpoint, root_cause(&error));
             TransportError { message, sent: !error.is_connect() }
@@ -198,13 +209,13 @@ fn bearer(token: &str) -> Result<HeaderValue, String> {
 
 /// Reads a whole answer of at most `max_bytes`.
 #[doc(hidden)]
-pub async fn read_whole(body: Incoming, max_bytes: usize) -> Result<Bytes, TransportError> {
+pub async fn read_whole(body: Body, max_bytes: usize) -> Result<Bytes, TransportError> {
     let collected = Limited::new(body, max_bytes).collect().await;
     collected.map(http_body_util::Collected::to_bytes).map_err(|error| TransportError::broken(&*error))
 }
 
 /// The next piece of an answer, or `None` at its end.
-pub(crate) async fn next_piece(body: &mut Incoming) -> Result<Option<Bytes>, TransportError> {
+pub(crate) async fn next_piece(body: &mut Body) -> Result<Option<Bytes>, TransportError> {
     while let Some(frame) = body.frame().await {
         if let Ok(piece) = frame.map_err(|error| TransportError::broken(&error))?.into_data() {
             return Ok(Some(piece));
@@ -216,7 +227,7 @@ pub(crate) async fn next_piece(body: &mut Incoming) -> Result<Option<Bytes>, Tra
 /// Splits a streamed answer into lines, and holds no more than one.
 #[doc(hidden)]
 pub struct Lines {
-    body: Incoming,
+    body: Body,
     unread: Bytes,
     line: Vec<u8>,
     line_max_bytes: usize,
@@ -224,7 +235,7 @@ pub struct Lines {
 
 impl Lines {
     #[doc(hidden)]
-    pub fn new(body: Incoming, line_max_bytes: usize) -> Self {
+    pub fn new(body: Body, line_max_bytes: usize) -> Self {
         Self { body, unread: Bytes::new(), line: Vec::new(), line_max_bytes }
     }
 
@@ -250,53 +261,5 @@ impl Lines {
 
     async fn refill(&mut self) -> Result<bool, TransportError> {
         Ok(next_piece(&mut self.body).await?.map(|piece| self.unread = piece).is_some())
-    }
-}
-
-pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
-
-impl legacy::connect::Connection for Box<dyn Io> {
-    fn connected(&self) -> legacy::connect::Connected {
-        legacy::connect::Connected::new()
-    }
-}
-
-#[derive(Clone)]
-struct Connector {
-    endpoint: Arc<Endpoint>,
-    tls: Option<super::tls::Tls>,
-}
-
-impl Connector {
-    async fn connect(self) -> io::Result<Box<dyn Io>> {
-        match &*self.endpoint {
-            Endpoint::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
-            Endpoint::Tcp { host, port, .. } => {
-                let host = host.trim_matches(['[', ']']);
-                let stream = TcpStream::connect((host, *port)).await?;
-                stream.set_nodelay(true)?;
-                match self.tls {
-                    Some(tls) => tls.secure(host, stream).await,
-                    None => Ok(Box::new(stream)),
-                }
-            }
-        }
-    }
-}
-
-impl tower_service::Service<Uri> for Connector {
-    type Response = TokioIo<Box<dyn Io>>;
-    type Error = io::Error;
-    type Future = Pin<Box<dyn Future<Output = io::Result<Self::Response>> + Send>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, _: Uri) -> Self::Future {
-        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, self.clone().connect());
-        Box::pin(async move { connecting.await?.map(TokioIo::new) })
     }
 }

@@ -1,10 +1,8 @@
 //! Whether this daemon may run work, and the checks that say why.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use parking_lot::Mutex;
 
 use config::Config;
@@ -134,13 +132,8 @@ impl Readiness {
     }
 }
 
-/// This host's checks with no daemon, made in a scratch root on the configured root's filesystem if possible.
-pub fn survey(mut config: Config) -> anyhow::Result<Health> {
-    let scratch_in = |folder: &Path| tempfile::Builder::new().prefix(".sandbox-supervisor-health-").tempdir_in(folder);
-    let nearest = config.root.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new("/"));
-    let scratch =
-        scratch_in(nearest).or_else(|_| scratch_in(&std::env::temp_dir())).context("cannot make a scratch folder")?;
-    config.root = scratch.path().to_owned();
-    let builder = Builder::new(Arc::new(Host::acquire(&config, Purpose::Survey)?));
+/// This host's checks with no daemon. The configuration's root must be a scratch folder.
+pub fn survey(config: &Config) -> anyhow::Result<Health> {
+    let builder = Builder::new(Arc::new(Host::acquire(config, Purpose::Survey)?));
     Ok(Readiness::prove(&builder).health(&builder.host, None, false))
 }

@@ -11,9 +11,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, delete, get, put};
 use axum::{Router, handler::Handler};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
-use client::transport::{escaped, run_route};
+use client::transport::{self, escaped, run_route};
 use protocol::wire::{ApiError, ArtifactPath, Dispatch, ErrorCode, RunKey, Submitted};
 use server::{Params, query, refuse_unread};
 
@@ -70,7 +69,7 @@ pub fn parse_dispatch(body: &[u8]) -> Result<Submitted, ApiError> {
 }
 
 /// Passes an answer on piece by piece, and keeps `held` until its last piece has gone.
-pub fn relay(answer: http::Response<Incoming>, held: impl Send + 'static) -> Response {
+pub fn relay(answer: http::Response<transport::Body>, held: impl Send + 'static) -> Response {
     let (head, body) = answer.into_parts();
     let body = body.map_frame(move |frame| {
         let _ = &held;

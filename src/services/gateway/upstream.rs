@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::Context;
 use http::{Method, Response, StatusCode};
-use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
@@ -128,7 +127,7 @@ impl Workers {
         request: http::request::Builder,
         body: Body,
         within: Duration,
-    ) -> Result<Response<Incoming>, NoResult> {
+    ) -> Result<Response<Body>, NoResult> {
         Ok(timeout(within, self.0.send(request, body)).await.map_err(|_| NoResult::lost())??)
     }
 
@@ -138,7 +137,7 @@ impl Workers {
         request: http::request::Builder,
         body: Body,
         within: Duration,
-    ) -> Result<Response<Incoming>, NoResult> {
+    ) -> Result<Response<Body>, NoResult> {
         let response = self.exchange(request, body, within).await?;
         if response.status().is_success() { Ok(response) } else { Err(refusal_in(response).await) }
     }
@@ -171,13 +170,13 @@ impl Workers {
     }
 }
 
-pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>, max_bytes: usize) -> Result<T, NoResult> {
+pub async fn read_json<T: DeserializeOwned>(response: Response<Body>, max_bytes: usize) -> Result<T, NoResult> {
     let body = timeout(ANSWER_TIMEOUT, read_whole(response.into_body(), max_bytes)).await;
     let body = body.map_err(|_| NoResult::lost())??;
     forwarding::compute(body.len(), || serde_json::from_slice(&body)).map_err(|_| NoResult::lost())
 }
 
-async fn refusal_in(response: Response<Incoming>) -> NoResult {
+async fn refusal_in(response: Response<Body>) -> NoResult {
     let status = response.status();
     let body = read_json::<ErrorBody>(response, SMALL_BODY_MAX_BYTES).await;
     let refusal = body.map_or_else(|lost| lost, |body| NoResult::from_worker(&body.error));

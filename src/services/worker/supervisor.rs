@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::{Method, Response};
-use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
@@ -53,7 +52,7 @@ impl Supervisor {
         request: http::request::Builder,
         body: Body,
         timeout: Duration,
-    ) -> Result<Response<Incoming>, ApiError> {
+    ) -> Result<Response<Body>, ApiError> {
         let sent = tokio::time::timeout(timeout, self.transport.send(request, body)).await.map_err(|_| lost())?;
         sent.map_err(|error| {
             tracing::warn!("{error}");

@@ -4,10 +4,10 @@ use std::ffi::{CStr, CString};
 use std::io;
 use std::net::Ipv4Addr;
 
+use netlink_packet_core::{DefaultNla, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NetlinkBuffer};
+use netlink_sys::protocols::NETLINK_NETFILTER;
 use nftnl::expr::{InterfaceName, RejectionType, Verdict};
 use nftnl::{Batch, Chain, ChainType, Hook, MsgType, Policy, ProtoFamily, Rule, Table, nft_expr};
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NetlinkBuffer};
-use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::PROXY_PORT;
 use super::lease::Lease;

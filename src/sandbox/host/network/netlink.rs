@@ -2,8 +2,8 @@
 
 use std::io;
 
-use rtnetlink::packet_core::{NLM_F_DUMP_INTR, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer};
-use rtnetlink::sys::Socket;
+use netlink_packet_core::{NLM_F_DUMP_INTR, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer};
+use netlink_sys::Socket;
 
 /// The kernel fills a datagram up to 32 KiB.
 const DATAGRAM_MAX_BYTES: usize = 32 << 10;

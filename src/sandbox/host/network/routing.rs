@@ -5,17 +5,17 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use ipnet::Ipv4Net;
-use rtnetlink::packet_core::{
+use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
-use rtnetlink::packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVeth, LinkAttribute, LinkMessage, State,
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo,
+    LinkMessage, State,
 };
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
-use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
-use rtnetlink::sys::protocols::NETLINK_ROUTE;
-use rtnetlink::{AddressMessageBuilder, LinkUnspec, LinkVeth};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::lease::LEASE_PREFIX;
 use super::netlink::Netlink;
@@ -46,40 +46,48 @@ impl Routing {
 
     /// Makes a veth pair whose second end is born in `peer_namespace`. Both ends are down.
     pub fn add_veth(&mut self, name: &str, host: Ipv4Addr, peer: &str, peer_namespace: BorrowedFd) -> io::Result<()> {
-        let other_end = LinkUnspec::new_with_name(peer).setns_by_fd(peer_namespace.as_raw_fd()).build();
+        let other_end = named(peer, [LinkAttribute::NetNsFd(peer_namespace.as_raw_fd())]);
         // udev replaces a hardware address that the kernel picked, which would cut the link in mid-operation.
         let hardware_address = [&[0x02, 0x73][..], &host.octets()].concat();
-        let link = LinkVeth::new(name, peer)
-            .set_info_data(InfoData::Veth(InfoVeth::Peer(other_end)))
-            .address(hardware_address);
-        self.request(Message::NewLink(link.build()), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop)
+        let kind = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(other_end)))];
+        let link = named(name, [LinkAttribute::Address(hardware_address), LinkAttribute::LinkInfo(kind)]);
+        self.request(Message::NewLink(link), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop)
     }
 
     /// Gives a link its address, and with it the route to its /30, and no IPv6 address. Then brings it up.
     pub fn configure(&mut self, index: u32, address: Ipv4Addr) -> io::Result<()> {
         let no_link_local = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
-        let link =
-            LinkUnspec::new_with_index(index).append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![no_link_local]));
-        match self.request(Message::SetLink(link.build()), NLM_F_ACK) {
+        let mut link = numbered(index);
+        link.attributes.push(LinkAttribute::AfSpecUnspec(vec![no_link_local]));
+        match self.request(Message::SetLink(link), NLM_F_ACK) {
             Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => return Err(error),
             _ => {}
         }
-        let address = AddressMessageBuilder::<Ipv4Addr>::new().index(index).address(address, LEASE_PREFIX).build();
-        self.request(Message::NewAddress(address), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL)?;
-        self.request(Message::SetLink(LinkUnspec::new_with_index(index).up().build()), NLM_F_ACK).map(drop)
+        let mut message = AddressMessage::default();
+        (message.header.family, message.header.index) = (AddressFamily::Inet, index);
+        message.header.prefix_len = LEASE_PREFIX;
+        message.attributes = vec![
+            AddressAttribute::Address(address.into()),
+            AddressAttribute::Local(address.into()),
+            AddressAttribute::Broadcast(Ipv4Net::new_assert(address, LEASE_PREFIX).broadcast()),
+        ];
+        self.request(Message::NewAddress(message), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL)?;
+        let mut link = numbered(index);
+        (link.header.flags, link.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        self.request(Message::SetLink(link), NLM_F_ACK).map(drop)
     }
 
     /// Removes a link with its peer, its addresses and its routes. One that is gone already is no error.
     pub fn delete_link(&mut self, index: u32) -> io::Result<()> {
-        unless_missing(self.request(Message::DelLink(LinkUnspec::new_with_index(index).build()), NLM_F_ACK)).map(drop)
+        unless_missing(self.request(Message::DelLink(numbered(index)), NLM_F_ACK)).map(drop)
     }
 
     pub fn link_named(&mut self, name: &str) -> io::Result<Option<LinkState>> {
-        self.link(LinkUnspec::new_with_name(name).build())
+        self.link(named(name, []))
     }
 
     pub fn link_at(&mut self, index: u32) -> io::Result<Option<LinkState>> {
-        self.link(LinkUnspec::new_with_index(index).build())
+        self.link(numbered(index))
     }
 
     fn link(&mut self, selector: LinkMessage) -> io::Result<Option<LinkState>> {
@@ -132,6 +140,18 @@ impl Routing {
         };
         answer.messages.iter().map(parse).collect()
     }
+}
+
+fn named(name: &str, attributes: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
+    let mut link = LinkMessage::default();
+    link.attributes = [LinkAttribute::IfName(name.to_owned())].into_iter().chain(attributes).collect();
+    link
+}
+
+fn numbered(index: u32) -> LinkMessage {
+    let mut link = LinkMessage::default();
+    link.header.index = index;
+    link
 }
 
 fn unless_missing(answer: io::Result<Vec<Message>>) -> io::Result<Vec<Message>> {

@@ -5,7 +5,6 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use http::{Response, header};
-use hyper::body::Incoming;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -13,7 +12,7 @@ use super::Job;
 use crate::gateway::conclusion::{Conclusion, bad_evidence};
 use crate::gateway::reply::Reply;
 use crate::gateway::upstream::NoResult;
-use client::transport::Lines;
+use client::transport::{Body, Lines};
 use protocol::verify::{self, Received};
 use protocol::wire::{Chunk, Encoding, NDJSON, Stream};
 
@@ -26,7 +25,7 @@ pub enum Attempt {
     Repeat,
 }
 
-pub fn is_stream(response: &Response<Incoming>) -> bool {
+pub fn is_stream(response: &Response<Body>) -> bool {
     response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(NDJSON.as_bytes()))
 }
 
@@ -35,7 +34,7 @@ impl Job {
     /// stream gets the output inside the result.
     pub(super) async fn relay(
         &self,
-        body: Incoming,
+        body: Body,
         attempt: Attempt,
         mut deadline: Instant,
         reply: &mut Reply,
