@@ -1,5 +1,5 @@
 #!/bin/bash
-# The release build, and cargo install from a package and a git URL, stand alone.
+# The release build, and cargo install from a copy of the sources and a git URL, stand alone.
 source "$(dirname "$0")/../lib.sh"
 
 # One target folder for all three, so that the dependencies compile once.
@@ -22,13 +22,13 @@ cargo build --release --locked
 install -D "$CARGO_TARGET_DIR/release/sandbox-supervisor" -t "$work/built"
 works "$work/built/sandbox-supervisor"
 
-rm -f "$CARGO_TARGET_DIR"/package/*.crate
-cargo package --locked --no-verify --allow-dirty
-tar -xf "$CARGO_TARGET_DIR"/package/*.crate -C "$work" --one-top-level=crate --strip-components=1
-cargo install --locked --path "$work/crate" --root "$work/from-package"
-rm -rf "$work/crate"
-works "$work/from-package/bin/sandbox-supervisor"
+mkdir "$work/copy"
+sources . | tar -c --verbatim-files-from -T - | tar -x -C "$work/copy"
+cargo install --locked --path "$work/copy" --root "$work/from-path"
+rm -rf "$work/copy"
+works "$work/from-path/bin/sandbox-supervisor"
 
 git clone --quiet . "$work/clone"
 cargo install --locked --git "file://$work/clone" --rev "$(git rev-parse HEAD)" --root "$work/from-git" sandbox-supervisor
+rm -rf "$work/clone"
 works "$work/from-git/bin/sandbox-supervisor"

@@ -64,7 +64,7 @@ as_nix_builder() {
 }
 
 build_supervisor() {
-    local tests profile=${PROFILE:-$(field .buildType)} cargo
+    local tests test profile=${PROFILE:-$(field .buildType)} cargo
     cargo vendor --locked --quiet --manifest-path "$checkout/Cargo.toml" --respect-source-config "$work/vendor" >/dev/null
     unpack
     # shellcheck disable=SC2046 # assignments without spaces
@@ -76,8 +76,11 @@ build_supervisor() {
     offline "ZIG=/nonexistent $cargo build --locked --profile $profile"
     tests=$(offline "$cargo test --locked --profile $profile --no-run --message-format json $(field '.cargoTestFlags | join(" ")')" |
         jq -r '.executable // empty')
-    install "$tests" unit-tests
-    as_nix_builder ./unit-tests --quiet
+    [[ $tests ]] || die "no unit test was built"
+    while read -r test; do
+        install "$test" unit-tests
+        as_nix_builder ./unit-tests --quiet </dev/null
+    done <<<"$tests"
     install -D -t "$out/bin" "$CARGO_TARGET_DIR/${profile/dev/debug}/sandbox-supervisor"
     # shellcheck disable=SC2016 # the inner shell expands it
     offline 'installShellCompletion() { for file; do test -s "$file"; done; }
