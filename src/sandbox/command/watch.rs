@@ -152,7 +152,9 @@ impl<'a> Running<'a> {
             let end = events.contains(&Event::Report).then(|| self.hear(sandbox, now)).transpose()?.flatten();
             // A deadline is final only after a look, which may find that other operations took its time.
             let is_due = now >= deadline || (end.is_none() && now >= sandbox.monitor.due);
-            if is_due || events.contains(&Event::MemoryHigh) {
+            if is_due
+                || (events.contains(&Event::MemoryHigh) && sandbox.monitor.follow_brake(&mut sandbox.resources)?)
+            {
                 handle.report(sandbox.monitor.look(&mut sandbox.resources, &sandbox.limits, booking, now)?);
                 deadline = timeout + sandbox.monitor.sampled.credit;
                 handle.postpone(self.started + deadline);
@@ -233,7 +235,10 @@ impl<'a> Running<'a> {
                 self.outlived.is_none().then_some(End::Exited(exit))
             }
             Some(Report::Failed { stage, errno }) => {
-                let interpreter = (stage == Stage::Exec).then(|| interpreter_of(&sandbox.view, &self.program));
+                // Where any path may be named, a refused one may be a file of `/proc` that root must not read for it.
+                let is_refused = errno == Errno::EACCES && sandbox.blueprint.kind.open;
+                let interpreter =
+                    (stage == Stage::Exec && !is_refused).then(|| interpreter_of(&sandbox.view, &self.program));
                 Some(End::Failed { stage, errno, interpreter: interpreter.flatten() })
             }
             Some(report) => bail!("the shell reported {report:?} out of turn"),

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
-use super::cgroup::Cgroup;
+use super::cgroup::{Cgroup, Memory};
 
 /// The kernel charges in batches of this size, so a smaller change means nothing.
 const STEP_BYTES: u64 = 256 << 10;
@@ -38,11 +38,18 @@ impl Brake {
         self.adjust(0)
     }
 
-    pub fn acknowledge(&self) -> io::Result<()> {
+    /// Moves the mark by what the sandbox holds now, and returns that.
+    pub fn follow(&mut self) -> io::Result<Memory> {
+        self.acknowledge()?;
+        let memory = self.cgroup.memory()?;
+        self.adjust(memory.pinned_bytes).map(|()| memory)
+    }
+
+    fn acknowledge(&self) -> io::Result<()> {
         self.events.read_at(&mut [0; 256], 0).map(drop)
     }
 
-    pub fn adjust(&mut self, pinned_bytes: u64) -> io::Result<()> {
+    fn adjust(&mut self, pinned_bytes: u64) -> io::Result<()> {
         let high_bytes = mark(self.max_bytes, pinned_bytes);
         if std::mem::replace(&mut self.high_bytes, high_bytes) == high_bytes {
             return Ok(());
