@@ -63,7 +63,11 @@ impl Rules {
     /// All of the payload's ruleset that is known before its request.
     pub fn for_payload(kernel_abi: u32, view: &View, grants: &Grants) -> anyhow::Result<Self> {
         let mut rules = Self::granting(kernel_abi, view, &grants.payload)?;
-        rules.grant_reading_around(view, grants)?;
+        if grants.closed.is_empty() {
+            rules.grant_path(view, "/", Access::Read)?;
+        } else {
+            rules.grant_reading_around(view, grants)?;
+        }
         Ok(rules)
     }
 

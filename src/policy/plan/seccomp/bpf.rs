@@ -2,6 +2,8 @@
 //!
 //! A rule can only answer in the kernel's place. Nothing here lets a call through.
 
+use std::collections::BTreeSet;
+
 use super::Arch;
 
 pub type Instruction = [u8; 8];
@@ -31,17 +33,39 @@ pub enum Test {
 /// The first rule that fits answers. Otherwise, as for another ABI, what follows these instructions runs.
 pub fn assemble(rules: &[Rule], arch: Arch) -> Vec<Instruction> {
     let program: Vec<_> = rules.iter().flat_map(|rule| rule.assemble(arch)).collect();
-    [vec![load(ARCH), if_equal(arch.audit_number(), 1, 0), skip(program.len())], program].concat()
+    let numbers = BTreeSet::from_iter(rules.iter().flat_map(|rule| rule.numbers(arch)));
+    // At each start the kernel runs the filter once for every call number, so other calls must get past quickly.
+    let search = search(&Vec::from_iter(numbers), 0);
+    let start = vec![load(ARCH), if_equal(arch.audit_number(), 0, search.len() + 1), load(NUMBER)];
+    [start, search, vec![skip(program.len())], program].concat()
+}
+
+/// A binary search. It skips `rest` instructions after its own, and one more if the value is among `sorted`.
+fn search(sorted: &[u32], rest: usize) -> Vec<Instruction> {
+    if sorted.len() <= 3 {
+        let tests = sorted.iter().zip((0..sorted.len()).rev());
+        return tests
+            .map(|(value, later)| if_equal(*value, later + rest + 1, if later == 0 { rest } else { 0 }))
+            .collect();
+    }
+    let (low, high) = sorted.split_at(sorted.len() / 2);
+    let upper = search(high, rest);
+    let lower = search(low, upper.len() + rest);
+    [vec![branch(libc::BPF_JGE, high[0], lower.len(), 0)], lower, upper].concat()
 }
 
 impl Rule {
+    fn numbers(&self, arch: Arch) -> Vec<u32> {
+        self.calls.iter().filter_map(|call| arch.number(call)).map(i32::cast_unsigned).collect()
+    }
+
     /// It is built from its end, so that each part knows how far to jump when it does not hold.
     fn assemble(&self, arch: Arch) -> Vec<Instruction> {
         let tested = self.tests.iter().rev().fold(vec![answer(self.errno)], |rest, test| {
             let part = test.assemble(rest.len());
             [part, rest].concat()
         });
-        let numbers: Vec<_> = self.calls.iter().filter_map(|call| arch.number(call)).map(i32::cast_unsigned).collect();
+        let numbers = self.numbers(arch);
         if numbers.is_empty() {
             return Vec::new();
         }
@@ -88,8 +112,12 @@ fn load(offset: u32) -> Instruction {
 }
 
 fn if_equal(value: u32, then_skip: usize, else_skip: usize) -> Instruction {
+    branch(libc::BPF_JEQ, value, then_skip, else_skip)
+}
+
+fn branch(test: u32, value: u32, then_skip: usize, else_skip: usize) -> Instruction {
     let jumps = [then_skip, else_skip].map(|count| u8::try_from(count).expect("a rule is short"));
-    encode(libc::BPF_JMP | libc::BPF_JEQ, jumps, value)
+    encode(libc::BPF_JMP | test, jumps, value)
 }
 
 fn encode(code: u32, [yes, no]: [u8; 2], constant: u32) -> Instruction {
