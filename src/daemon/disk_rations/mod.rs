@@ -55,6 +55,8 @@ struct Table {
     writers: Vec<Writer>,
     entered: u64,
     is_tight: bool,
+    /// Whether the keeper waits with no period.
+    is_idle: bool,
     /// The free bytes at the last settling, and when that was.
     settled: Option<(u64, Instant)>,
 }
@@ -106,7 +108,7 @@ impl DiskRations {
         table.writers.push(Writer { number, org, handle, roots, wrote_at, is_leaving: false, has_ended: false });
         table.settled = None;
         self.look(&mut table);
-        if table.is_tight || table.writers.len() == 1 {
+        if std::mem::take(&mut table.is_idle) || table.is_tight {
             self.has_news.notify_one();
         }
         Some(DiskRation { rations: Arc::clone(self), number })
@@ -117,6 +119,7 @@ impl DiskRations {
         loop {
             if table.writers.is_empty() {
                 self.publish(BTreeSet::new());
+                table.is_idle = true;
                 self.has_news.wait(&mut table);
             }
             let period = if table.is_tight { TIGHT_PERIOD } else { PERIOD };
