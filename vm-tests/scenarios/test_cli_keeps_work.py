@@ -99,6 +99,14 @@ class Folders(Typed):
         self.assertEqual(set(map(str, tree(here / "out"))), {"d", "d/inside", "d/private", "f"})
         self.assertEqual((here / "out/d/inside").read_text(), "y\n")
 
+    def test_a_link_never_becomes_the_target(self):
+        here, place = self.folder(), ["--run", fresh("run")]
+        self.assert_ended(self.sandboxed(*place, "--", "ln", "-s", ".ssh", "link"), 0)
+        done = self.typed("artifact get", *place, "link", here / "out")
+        self.assert_ended(done, 0, "", "link is left out")
+        self.assert_ended(self.typed("artifact get", *place, "link", here), 0)
+        self.assertEqual(os.listdir(here), ["link"])
+
     def test_a_killed_command_leaves_no_input_listed(self):
         run = fresh("run")
         options = ["--run", run, "--input", __file__]

@@ -146,6 +146,18 @@ class Cases:
         self.assertEqual(saved, ["new", "new", "mine"])
         self.assertEqual(set(described(here)), {".", "d", "d/f", "f"})
 
+    def test_a_file_keeps_its_mode_and_time_and_a_link_never_becomes_the_target(self):
+        script = "touch -d @1000 tool; chmod 700 tool; ln -s .ssh link"
+        self.sandbox.run(["bash", "-c", script], allow_all=True)
+        here, files = self.folder(), self.sandbox.files
+        files.download("tool", here)
+        found = (here / "tool").stat()
+        self.assertEqual((found.st_mode & 0o777, found.st_mtime), (0o700, 1000))
+        with self.assertWarnsRegex(sdk.SkippedWarning, "may lead out"):
+            files.download("link", here / "out")
+        files.download("link", here)
+        self.assertEqual(set(described(here)), {".", "link", "tool"})
+
     def test_only_a_run_named_at_random_expires(self):
         def expires(client):
             client.files.write("f", "x")

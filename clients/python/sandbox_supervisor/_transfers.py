@@ -15,7 +15,7 @@ from ._names import escape_name
 from ._wire import Json, json_digest, partial_folder
 from .errors import RequestRefused, SkippedWarning
 from .options import LocalPath
-from .result import Artifact, Node, Result, Skipped
+from .result import Artifact, Listing, Node, Result, Skipped
 
 WHOLE_STORE = "."
 
@@ -100,45 +100,58 @@ async def download(
         return []
     place = Path("." if target is None else target)
     if path == WHOLE_STORE:
-        return await _download_folder(store, "", place, None)
+        return await _download_folder(store, await store.listing(), "", place)
     store.route_of(path)
     if is_inside := place.is_dir() or (isinstance(target, str) and target.endswith("/")):
         place /= local_name(path).name
     # A rename would replace /dev/null with a file. Only a link that the caller named is followed.
     is_device = place.exists() and not (place.is_file() or place.is_dir())
     is_device &= not (is_inside and place.is_symlink())
+    # A name says nothing of a mode or a time.
+    listing = None if is_device or isinstance(file, Artifact) else await store.listing(path)
+    listed = (one for one in (listing.artifacts if listing else ()) if one.path == path)
     try:
         found = await store.open(wanted)
     except RequestRefused as error:
         if is_device or error.code not in ("not_found", "invalid_request"):
             raise
-        return await _download_folder(store, path, place, error)
+        listing = listing or await store.listing(path)
+        if not any(f"{one.path}/".startswith(f"{path}/") for one in _entries(listing)):
+            raise
+        link = next((one for one in listing.nodes if one.path == path and one.target), None)
+        if link is None:
+            return await _download_folder(store, listing, path, place)
+        if is_inside:
+            return _report(await _save(store, place.parent, {Path(place.name): link}))
+        return _report([_leads_out(place, link)])  # as the target itself, any link leaves it
     with closing(found):
         if is_device:
             with place.open("wb") as device:
                 await store.copy(found, device)
         else:
             place.parent.mkdir(parents=True, exist_ok=True)
-            await store.save(found, place, wanted)
+            await store.save(found, place, next(listed, wanted))
     return []
 
 
-async def _download_folder(
-    store: Store, path: str, place: Path, if_missing: Exception | None
-) -> list[Skipped]:
-    listing, prefix = await store.listing(path), path and f"{path}/"
-    every: list[Entry] = [*listing.artifacts, *listing.nodes]
+def _entries(of: Listing | Result) -> list[Entry]:
+    return [*of.artifacts, *of.nodes]
+
+
+def _leads_out(place: Path, link: Node) -> Skipped:
+    why = f"not saved: a link to {link.target!r} may lead out of the folder"
+    return Skipped(str(place), "symlink", why)
+
+
+async def _download_folder(store: Store, listing: Listing, path: str, place: Path) -> list[Skipped]:
+    prefix = path and f"{path}/"
     entries = {
         local_name(entry.path.removeprefix(prefix)): entry
-        for entry in every
+        for entry in _entries(listing)
         if entry.path.startswith(prefix)
     }
     unlisted = [one for one in listing.skipped if one.path.startswith(prefix) or not one.path]
     itself = next((node for node in listing.nodes if node.path == path), None)
-    if itself and itself.kind == "symlink":
-        return _report(await _save(store, place.parent, {Path(place.name): itself}))
-    if if_missing and not entries and not itself:
-        raise if_missing
     if path:  # an earlier download may have left a link of this name
         _folders.make_folders(place.parent, [Path(place.name)])
     if itself:
@@ -147,8 +160,7 @@ async def _download_folder(
 
 
 async def download_outputs(store: Store, result: Result, root: Path) -> list[Skipped]:
-    folder = partial_folder(result.id)
-    every: list[Entry] = [*result.artifacts, *result.nodes]
+    folder, every = partial_folder(result.id), _entries(result)
     partials = [entry for entry in every if entry.path.startswith(f"{folder}/")]
     whole = [entry for entry in every if not f"{entry.path}/".startswith(f"{folder}/")]
     skipped = await _save(store, root, {local_name(entry.path): entry for entry in whole})
@@ -189,8 +201,7 @@ async def _save(store: Store, root: Path, entries: dict[Path, Entry]) -> list[Sk
             elif _folders.stays_inside(name, entry.target or ""):
                 nodes[name] = entry
             else:
-                why = f"not saved: a link to {entry.target!r} may lead out of the folder"
-                skipped.append(Skipped(str(root / name), "symlink", why))
+                skipped.append(_leads_out(root / name, entry))
 
     async def fetch(name: Path) -> None:
         with closing(await store.open(files[name])) as found:

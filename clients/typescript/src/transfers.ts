@@ -12,7 +12,7 @@ import { isNode, localName } from "./folders.js";
 import { unescapeName as bytes } from "./names.js";
 import type { Result } from "./result.js";
 import { pathOf, type Store } from "./store.js";
-import type { Artifact, Entry, Node, Skipped } from "./types.js";
+import type { Artifact, Entry, Listing, Node, Skipped } from "./types.js";
 import { canonical, digest, partialFolder } from "./wire.js";
 
 const WHOLE_STORE = ".";
@@ -90,7 +90,7 @@ export async function remove(store: Store, file: string | Entry): Promise<void> 
 
 export async function download(store: Store, file: string | Entry, target: string): Promise<Skipped[]> {
   const path = pathOf(file);
-  if (path === WHOLE_STORE) return downloadFolder(store, "", target);
+  if (path === WHOLE_STORE) return downloadFolder(store, await store.listing(), "", target);
   store.routeOf(path);
   const wanted = typeof file === "string" || isNode(file) ? path : file;
   const named = await fs.stat(bytes(target)).catch(() => undefined);
@@ -99,17 +99,26 @@ export async function download(store: Store, file: string | Entry, target: strin
   // A rename would replace /dev/null with a file. Only a link that the caller named is followed.
   const found = isInside ? await folders.lookAt(place) : named;
   const isDevice = found && !found.isFile() && !found.isDirectory() && !found.isSymbolicLink();
+  // A name says nothing of a mode or a time.
+  let listing = isDevice || wanted !== path ? undefined : await store.listing(path);
+  const listed = listing?.artifacts.find((entry) => entry.path === path);
   try {
     await store.open(wanted, async (pieces) => {
       if (isDevice) return pipeline(pieces, createWriteStream(bytes(place)));
       await fs.mkdir(bytes(dirname(place)), { recursive: true });
-      await saveFile(pieces, place, wanted);
+      await saveFile(pieces, place, listed ?? wanted);
     });
     return [];
   } catch (error) {
     const mayBeFolder = error instanceof RequestRefused && ["not_found", "invalid_request"].includes(error.code);
     if (isDevice || !mayBeFolder) throw error;
-    return downloadFolder(store, path, place, error);
+    listing ??= await store.listing(path);
+    if (![...listing.artifacts, ...listing.nodes].some((entry) => `${entry.path}/`.startsWith(`${path}/`))) throw error;
+    const link = listing.nodes.find((node) => node.path === path && node.kind === "symlink");
+    if (!link) return downloadFolder(store, listing, path, place);
+    // As the target itself, any link leaves it.
+    if (!isInside) return report([leadsOut(place, link)]);
+    return report(await save(store, dirname(place), new Map([[basename(place), link]])));
   }
 }
 
@@ -124,15 +133,16 @@ function saveFile(pieces: AsyncIterable<Buffer>, place: string, file: string | A
   });
 }
 
-async function downloadFolder(store: Store, path: string, place: string, ifMissing?: Error): Promise<Skipped[]> {
-  const [{ artifacts, nodes, skipped }, prefix] = [await store.listing(path || undefined), path && `${path}/`];
+function leadsOut(path: string, link: Node): Skipped {
+  const message = `not saved: a link to ${JSON.stringify(link.target)} may lead out of the folder`;
+  return { path, reason: "symlink", message };
+}
+
+async function downloadFolder(store: Store, listing: Listing, path: string, place: string): Promise<Skipped[]> {
+  const [{ artifacts, nodes, skipped }, prefix] = [listing, path && `${path}/`];
   const inside = [...artifacts, ...nodes].filter((entry) => entry.path.startsWith(prefix));
   const entries = new Map(inside.map((entry) => [localName(entry.path.slice(prefix.length)), entry]));
   const itself = nodes.find((node) => node.path === path);
-  if (itself?.kind === "symlink") {
-    return report(await save(store, dirname(place), new Map([[basename(place), itself]])));
-  }
-  if (ifMissing && !entries.size && !itself) throw ifMissing;
   // An earlier download may have left a link of this name.
   if (path) await folders.makeFolders(dirname(place), [basename(place)]);
   if (itself) entries.set(".", itself);
@@ -173,8 +183,7 @@ async function save(store: Store, root: string, entries: Map<string, Entry>): Pr
     } else if (entry.kind === "folder" || folders.staysInside(name, entry.target ?? "")) {
       nodes.push([name, entry]);
     } else {
-      const message = `not saved: a link to ${JSON.stringify(entry.target)} may lead out of the folder`;
-      skipped.push({ path, reason: "symlink", message });
+      skipped.push(leadsOut(path, entry));
     }
   }
   await each(files, ([place, file]) => store.open(file, (pieces) => saveFile(pieces, place, file)));

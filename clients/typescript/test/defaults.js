@@ -2,7 +2,7 @@
 // reach a service that runs one operation at a time, and refuses a second with the code $BUSY.
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
-import { mkdirSync, readdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
+import { mkdirSync, readdirSync, readFileSync, readlinkSync, statSync, symlinkSync, writeFileSync } from "node:fs";
 import { resolve } from "node:path";
 import { test } from "node:test";
 
@@ -87,6 +87,17 @@ test("no link leads a transfer out of its folder", async (context) => {
   assert.deepEqual((await files.download(".", "to")).map(({ path }) => path), ["to/d/up", "to/out"]);
   assert.deepEqual(["to/d/f", "to/f", "outside/f"].map(read), ["new", "new", "mine"]);
   assert.deepEqual(readdirSync("to", { recursive: true }).sort(), ["d", "d/f", "f"]);
+});
+
+test("a file keeps its mode and time, and a link never becomes the target", async (context) => {
+  const sandbox = connect(context);
+  await sandbox.run(["bash", "-c", "touch -d @1000 tool; chmod 700 tool; ln -s .ssh link"], { allowAll: true });
+  await sandbox.files.download("tool", "single/");
+  const { mode, mtimeMs } = statSync("single/tool");
+  assert.deepEqual([mode & 0o777, Math.floor(mtimeMs)], [0o700, 1_000_000]);
+  assert.deepEqual((await sandbox.files.download("link", "single/out")).map(({ reason }) => reason), ["symlink"]);
+  await sandbox.files.download("link", "single");
+  assert.deepEqual([readdirSync("single").sort(), readlinkSync("single/link")], [["link", "tool"], ".ssh"]);
 });
 
 test("only a run named at random expires", async (context) => {

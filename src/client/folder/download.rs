@@ -15,8 +15,8 @@ use protocol::wire::{ApiError, Artifact, ArtifactPath, ErrorCode, Node, NodeKind
 struct Place {
     /// From the target folder.
     path: PathBuf,
-    /// How many folders a link there may climb.
-    depth: usize,
+    /// How many folders a link there may climb. `None` for the caller's target itself, which any link would leave.
+    depth: Option<usize>,
 }
 
 #[derive(Default)]
@@ -40,8 +40,8 @@ impl Files {
             None => (target, local(path.rsplit('/').next().unwrap_or(path))),
         };
         let place = |entry: &ArtifactPath| match entry.as_str().strip_prefix(path)? {
-            "" => Some(Place { path: name.clone(), depth: 0 }),
-            rest => rest.strip_prefix('/').map(|rest| Place { path: name.join(local(rest)), depth: depth_of(rest) }),
+            "" => Some(Place { path: name.clone(), depth: is_folder.then_some(0) }),
+            rest => rest.strip_prefix('/').map(|rest| Place::new(name.join(local(rest)), rest)),
         };
         let mut plan = Plan::default();
         plan.files.extend(listed.artifacts.into_iter().filter_map(|file| place(&file.path).map(|at| (file, at))));
@@ -72,7 +72,8 @@ impl Files {
         let Plan { files, mut nodes, mut remarks } = plan;
         nodes.retain(|(node, place)| {
             let leads_to = node.target.as_deref().unwrap_or_default();
-            let is_safe = node.kind == NodeKind::Folder || stays_inside(&local(leads_to), place.depth);
+            let is_safe =
+                node.kind == NodeKind::Folder || place.depth.is_some_and(|depth| stays_inside(&local(leads_to), depth));
             let remark =
                 || format!("{} is left out: it is a link to {leads_to}, which may lead out of the folder", node.path);
             remarks.extend((!is_safe).then(remark));
@@ -115,6 +116,11 @@ impl Files {
 }
 
 impl Place {
+    /// For an entry whose path in its own tree is `relative`.
+    fn new(path: PathBuf, relative: &str) -> Self {
+        Self { path, depth: Some(relative.matches('/').count()) }
+    }
+
     fn failed(&self, error: impl Into<Error>) -> Error {
         about(format!("cannot save {}", self.path.display()), error)
     }
@@ -124,10 +130,6 @@ async fn open(folder: &Path) -> Result<Arc<Target>, Error> {
     let path = folder.to_owned();
     let opened = blocking(move || Target::open(&path)).await;
     opened.map(Arc::new).map_err(|error| about(format!("cannot make {}", folder.display()), error))
-}
-
-fn depth_of(path: &str) -> usize {
-    path.matches('/').count()
 }
 
 fn plan_outputs(artifacts: Vec<Artifact>, mut nodes: Vec<Node>, partial: &str, target: &Target) -> Plan {
@@ -144,12 +146,12 @@ fn plan_outputs(artifacts: Vec<Artifact>, mut nodes: Vec<Node>, partial: &str, t
     let mut displaced = 0;
     let mut place = |path: &ArtifactPath| {
         let Some(given) = given(path) else {
-            return Place { path: local(path.as_str()), depth: depth_of(path.as_str()) };
+            return Place::new(local(path.as_str()), path.as_str());
         };
         let clashes = |other: &ArtifactPath| other.is_within(&given) || is_within(&given, other.as_str());
         let is_taken = target.is_taken(&local(&given)) || whole.iter().any(clashes);
         displaced += usize::from(is_taken);
-        Place { path: local(if is_taken { path.as_str() } else { &given }), depth: depth_of(&given) }
+        Place::new(local(if is_taken { path.as_str() } else { &given }), &given)
     };
     let mut plan = Plan::default();
     plan.files.extend(artifacts.iter().map(|file| (file.clone(), place(&file.path))));
