@@ -1,6 +1,6 @@
 """A program's streams: what its children still write, their order, and output past the cap."""
 
-from harness import MIB, Scenario, bash, exec_argv, fresh, host_only, machine, python, slow
+from harness import MIB, Scenario, bash, fresh, host_only, machine, python, slow
 
 LOGS_ITSELF = "exec > >(tee log); echo first; echo last"
 
@@ -68,10 +68,15 @@ class Overflow(Scenario):
         self.assertEqual(whole, ["".join(f"{n + 1}\n" for n in range(100_000)), "the error\n"])
         self.assertEqual(stored["model"], "x\n")
 
-    def test_the_output_quota_bounds_it(self):
-        result = self.supervisor.run(exec_argv(["yes"], profile="small", onOutputCap="store"))
-        self.assert_result(result, reason="output_cap_exceeded", truncated=True)
-        self.assertIn(result["artifacts"][0]["bytes"], range(3 * MIB, 4 * MIB + 1))
+    def test_the_output_quota_bounds_it_and_a_finished_file_stays(self):
+        options = {"id": "op", "profile": "small", "onOutputCap": "store"}
+        result = self.supervisor.run(bash("echo x >model; yes", allow=["yes"], **options))
+        self.assert_result(
+            result, reason="output_cap_exceeded", truncated=True, limitsHit=["stdio"]
+        )
+        rest, model = result["artifacts"]
+        self.assertIn(rest["bytes"], range(3 * MIB, 4 * MIB + 1))
+        self.assertEqual(model["path"], ".partial/op/model")
 
     def test_a_redirected_stream_shares_the_quota_with_the_outputs(self):
         script = "head -c 3M /dev/zero; head -c 3M /dev/zero >file; :"

@@ -49,7 +49,11 @@ impl<'a> Collected<'a> {
         let mut output_room = limits.workspace_output_max_bytes;
         for (path, file) in streams {
             attempt(outcome, |_| {
-                output_room = output_room.saturating_sub(collected.streams.copy(&path, &file)?);
+                let bytes = collected.streams.copy(&path, &file)?;
+                // An overflow only got what the quota had left. Without a quota, it must not cost a finished file.
+                if !path.is_within(OVERFLOW_FOLDER) {
+                    output_room = output_room.saturating_sub(bytes);
+                }
                 Ok(())
             });
         }

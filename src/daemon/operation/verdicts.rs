@@ -90,6 +90,8 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
     let mut hit = |limit: LimitHit, is_fatal: bool, reason: Reason, message: String| {
         let root = match limit {
             LimitHit::Stdio if on_cap == OnOutputCap::Store => Some(Root::Output),
+            // The overflow filled it, and that verdict names the quota.
+            LimitHit::Output if on_cap == OnOutputCap::Store && counters.is_over_cap => return,
             LimitHit::Output => Some(Root::Output),
             LimitHit::Logs => Some(Root::Logs),
             LimitHit::State => Some(Root::State),
