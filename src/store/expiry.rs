@@ -1,7 +1,9 @@
 //! Notes each run's last use, and finds what has expired. Nothing does unless a caller or the operator asked for it.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rusqlite::Connection;
 
 use super::index::{self, Queries, Write, integer};
@@ -14,6 +16,11 @@ use protocol::wire::RunKey;
 const RETRY_MS: i64 = 10_000;
 /// How long files wait for the operation that they were staged for, and the longest pause between two sweeps.
 const HOUR_SECONDS: u64 = 3600;
+/// How long they wait in a run that stays in use.
+const STAGED_MAX_MS: i64 = 86_400_000;
+
+/// When a sweep first saw files staged, by the run's name and the operation's id.
+pub(super) type StagedSince = Mutex<HashMap<(String, String), i64>>;
 
 /// One cause for something to expire.
 struct Rule {
@@ -106,11 +113,30 @@ impl Store {
         for rule in self.rules() {
             wait_ms = wait_ms.min(self.apply(&rule)?);
         }
+        self.delete_abandoned(now_ms())?;
         self.purge();
         if !self.states.purge()? {
             wait_ms = wait_ms.min(RETRY_MS);
         }
         Ok(Duration::from_millis(wait_ms.max(1).cast_unsigned()))
+    }
+
+    /// Staged files are not listed, so nobody else would free a busy run of those whose operation never came.
+    pub(super) fn delete_abandoned(&self, now_ms: i64) -> Result<(), StoreError> {
+        let sql = "SELECT DISTINCT name, staged_for FROM artifacts INDEXED BY staged_artifacts JOIN runs ON run = id
+                   WHERE staged_for NOTNULL AND name NOTNULL";
+        let staged: Vec<(String, String)> = self.index.read_many().all(sql, [], |row| row.try_into())?;
+        let mut since = self.staged_since.lock();
+        let before = std::mem::take(&mut *since);
+        for key in staged {
+            let first_seen = before.get(&key).copied().unwrap_or(now_ms);
+            if now_ms - first_seen < STAGED_MAX_MS {
+                since.insert(key, first_seen);
+            } else {
+                self.index.write(Write::Removal, |index| Ok(delete_staged(index, &key.0, Some(&key.1))?))?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns how long the rule has nothing more to do, even for what is stored later.

@@ -70,6 +70,7 @@ pub struct Store {
     users: Arc<Users>,
     arriving: room::Arriving,
     pins: pins::Pins,
+    staged_since: expiry::StagedSince,
     /// Says that something may expire before the time that `expire` gave.
     pub expires_sooner: Notify,
 }
@@ -116,6 +117,7 @@ impl Store {
                 users,
                 arriving: Arc::default(),
                 pins: pins::Pins::default(),
+                staged_since: expiry::StagedSince::default(),
                 expires_sooner,
             })
         };

@@ -64,6 +64,12 @@ class Staging(Scenario):
         self.assert_result(api.run(cat("incomplete", inputs=["typo"])), status="denied")
         wait_for(lambda: usage(api, run) == NOTHING, "the staged files to go")
 
+    def test_no_output_takes_the_place_of_the_staging_folder(self):
+        run = fresh("run")
+        self.run_ok(bash("echo >.staged", run=run, id="op"))
+        put(self.supervisor, run, "artifacts/.staged/next/stdin?stagedFor=next")
+        self.assertEqual(self.supervisor.download(run, ".partial/op/.staged"), b"\n")
+
 
 @host_only
 class Deletion(Scenario):

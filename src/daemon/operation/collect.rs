@@ -10,7 +10,8 @@ use controls::faults::{Step, checkpoint};
 use policy::Root;
 use policy::admission::Verdict;
 use protocol::wire::{
-    ArtifactPath, LOGS_FOLDER, Node, OVERFLOW_FOLDER, Operation, PARTIAL_FOLDER, Reason, SkipReason, Skipped, is_within,
+    ArtifactPath, LOGS_FOLDER, Node, OVERFLOW_FOLDER, Operation, PARTIAL_FOLDER, Reason, STAGED_FOLDER, SkipReason,
+    Skipped, is_within,
 };
 use sandbox::Resources;
 use store::{Batch, Collect, Committed, Store, StoreError};
@@ -90,14 +91,14 @@ impl<'a> Collected<'a> {
             outcome.truncated |= stored.skipped.shortage().is_some();
             Ok(())
         });
-        let [partial, overflow, logs] =
-            [PARTIAL_FOLDER, OVERFLOW_FOLDER, LOGS_FOLDER].map(|folder| format!("{folder}/{}", dispatch.id));
+        let [partial, overflow, staged, logs] = [PARTIAL_FOLDER, OVERFLOW_FOLDER, STAGED_FOLDER, LOGS_FOLDER]
+            .map(|folder| format!("{folder}/{}", dispatch.id));
         let (ended_well, is_write) =
             (outcome.verdict.is_none(), matches!(dispatch.operation, Operation::ArtifactWrite(_)));
         if !ended_well {
             self.outputs.move_into(&partial, |_| true);
         } else if !is_write {
-            self.stream_paths.extend([partial.clone(), overflow]);
+            self.stream_paths.extend([partial.clone(), overflow, staged]);
             step_aside(&mut self.outputs, &self.stream_paths, &partial);
         }
         let (outputs, partial_outputs) =

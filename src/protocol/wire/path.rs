@@ -10,6 +10,8 @@ pub const LOGS_FOLDER: &str = ".logs";
 pub const PARTIAL_FOLDER: &str = ".partial";
 /// Holds, by operation, what `onOutputCap: "store"` did not deliver of `stdout` and `stderr`.
 pub const OVERFLOW_FOLDER: &str = ".overflow";
+/// Where the clients stage an operation's own inputs.
+pub const STAGED_FOLDER: &str = ".staged";
 
 fn check_components(relative: &str) -> Result<(), &'static str> {
     if relative.len() > PATH_MAX_BYTES {

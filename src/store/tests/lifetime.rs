@@ -77,6 +77,20 @@ fn a_run_with_an_operation_neither_expires_nor_is_deleted() {
 }
 
 #[test]
+fn a_run_that_stays_in_use_sheds_what_was_staged_a_day_ago() {
+    let it = Fixture::new();
+    it.put("r", &[("kept", "")]);
+    for (id, hours) in [("old", 0), ("new", 23), ("last", 24)] {
+        let upload = Upload { staged_for: id.parse().ok(), ..it.file(id, "") };
+        it.store.put_artifact(&run("r"), upload).unwrap();
+        it.store.delete_abandoned(hours * 3_600_000).unwrap();
+    }
+    it.store.purge();
+    assert_eq!(["kept", "old", "new", "last"].map(|name| it.get("r", name).is_ok()), [true, false, true, true]);
+    assert_eq!(it.count("store/blobs"), 3);
+}
+
+#[test]
 fn format_1_keeps_its_runs_and_finishes_its_deletions() {
     let home = tempfile::tempdir().unwrap();
     write(home.path().join("store/blobs/7"), "replaced");
