@@ -1,6 +1,7 @@
 //! `browser_action`: starts the browser and drives it. The driver reads what pages say, so it runs as the payload.
 //!
-//! Standard input holds a `Script`. Standard output gets a line for each step, up to the first that fails.
+//! Standard input holds a `Script`. Standard output gets a `Head` and its texts for each step, up to the first
+//! that fails.
 
 const std = @import("std");
 const linux = std.os.linux;
@@ -21,6 +22,9 @@ const browser_reads_fd = 3;
 const browser_writes_fd = 4;
 
 const Script = struct { waitMs: u32, textBudgetBytes: u32, steps: []const steps.Step };
+
+/// `src/daemon/operation/browser.rs` reads it.
+const Head = extern struct { ending: u32, number: u32, text_bytes: [2]u32 };
 
 const Launch = struct { request: *const Request, reads: i32, writes: i32, log: i32, errno: linux.E = .SUCCESS };
 
@@ -51,24 +55,32 @@ fn drive(page: *steps.Page, proxy: []const u8, script: []const steps.Step) u8 {
     };
     for (script) |step| {
         const outcome = page.run(step) catch |err| failed(page, err);
-        var line = std.Io.Writer.fixed(page.work);
-        line.print("{f}\n", .{std.json.fmt(outcome, .{ .emit_null_optional_fields = false })}) catch return 1;
-        if (cdp.writeAll(linux.STDOUT_FILENO, line.buffered()) != .SUCCESS) return 1;
-        if (outcome.@"error" != null) return 1;
+        const first, const second = outcome.texts;
+        const head: Head = .{
+            .ending = @intFromEnum(outcome.ending),
+            .number = outcome.number,
+            .text_bytes = .{ @intCast(first.len), @intCast(second.len) },
+        };
+        for ([_][]const u8{ std.mem.asBytes(&head), first, second }) |part| {
+            if (cdp.writeAll(linux.STDOUT_FILENO, part) != .SUCCESS) return 1;
+        }
+        if (outcome.ending != .done) return 1;
     }
     return 0;
 }
 
 fn failed(page: *const steps.Page, err: steps.Error) steps.Outcome {
     var budget_bytes: usize = error_max_bytes;
-    return .{ .@"error" = steps.within(&budget_bytes, switch (err) {
+    const why = steps.within(&budget_bytes, switch (err) {
         error.Failed => page.failure,
         error.Rejected => page.connection.rejection,
         error.BrowserEnded => "the browser ended",
         error.PageCrashed => "the page crashed or closed itself",
         error.TooLarge => "a message to or from the browser passed 96 MiB",
         error.Malformed => "the browser's answer could not be read",
-    }) };
+    });
+    const in_tunnel = std.mem.endsWith(u8, why, "ERR_TUNNEL_CONNECTION_FAILED");
+    return .{ .ending = if (in_tunnel) .tunnel_failed else .failed, .texts = .{ why, "" } };
 }
 
 fn variable(request: *const Request, prefix: []const u8) ?[]const u8 {

@@ -43,15 +43,11 @@ pub const Step = struct {
     path: []const u8 = "",
 };
 
-/// A line of standard output. `src/daemon/operation/browser.rs` reads it.
+/// What a step reports. Its action says what `number` and `texts` mean, and a failure's first text says why.
 pub const Outcome = struct {
-    @"error": ?[]const u8 = null,
-    url: ?[]const u8 = null,
-    title: ?[]const u8 = null,
-    status: ?i32 = null,
-    text: ?[]const u8 = null,
-    truncated: ?bool = null,
-    bytes: ?usize = null,
+    ending: enum(u32) { done, failed, tunnel_failed } = .done,
+    number: u32 = 0,
+    texts: [2][]const u8 = .{ "", "" },
 };
 
 pub const Page = struct {
@@ -97,7 +93,7 @@ pub const Page = struct {
             .text => {
                 const whole = (try page.ask("text", step.selector, element_wait_ms)).text;
                 const text = page.spend(whole);
-                return .{ .text = text, .truncated = text.len < whole.len };
+                return .{ .texts = .{ text, "" }, .number = @intFromBool(text.len < whole.len) };
             },
             .screenshot => return page.save(step.path, try page.screenshot()),
             .pdf => return page.save(step.path, try page.connection.call("Page.printToPDF", .{ .printBackground = true })),
@@ -112,7 +108,7 @@ pub const Page = struct {
         if (!answered) return page.fail(reply.errorText);
         try page.awaitLoad();
         const found = try page.ask("describe", null, @min(page.wait_ms, element_wait_max_ms));
-        return .{ .url = page.spend(found.url), .title = page.spend(found.title), .status = found.status };
+        return .{ .texts = .{ page.spend(found.url), page.spend(found.title) }, .number = @bitCast(found.status) };
     }
 
     fn click(page: *Page, at: cdp.Finding) Error!void {
@@ -171,7 +167,7 @@ pub const Page = struct {
         if (size > page.work.len) return error.TooLarge;
         decoder.decode(page.work[0..size], reply.data) catch return error.Malformed;
         if (cdp.writeAll(@intCast(opened), page.work[0..size]) != .SUCCESS) return page.fail("the file does not fit the output");
-        return .{ .bytes = size };
+        return .{ .number = @intCast(size) };
     }
 
     /// Asks the page's script until it sees no problem, or the time is up.
