@@ -74,6 +74,8 @@ let
     ]
     // {
       runtime = name;
+      # Written out, so that the manifest's hash covers them.
+      limits = lib.importJSON ../../policy/limit-defaults.json // profile.limits;
     };
 
   draft = builtIn // {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Root;
 use super::mistake::{Mistake, require};
 use protocol::wire::{
-    DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Dispatch, MEMORY_MIN_BYTES, PIDS_MIN, STACK_MIN_BYTES,
+    DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Dispatch, MEMORY_MIN_BYTES, PIDS_MIN, STACK_MIN_BYTES, default_limits,
 };
 
 /// A multiple of every page size, so that a limit reads back as it was written.
@@ -64,7 +64,7 @@ impl From<CpuMax> for String {
 
 /// In a profile these are ceilings. After `narrowed` they are one operation's limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct ProfileLimits {
     pub timeout_ms: u64,
     pub stdio_max_bytes: u64,
@@ -91,26 +91,7 @@ pub struct ProfileLimits {
 
 impl Default for ProfileLimits {
     fn default() -> Self {
-        Self {
-            timeout_ms: 600_000,
-            stdio_max_bytes: DEFAULT_STDIO_MAX_BYTES,
-            stream_max_bytes: 64 * MIB,
-            pids_max: 64,
-            memory_max_bytes: 512 * MIB,
-            cpu_max: CpuMax { quota_us: 50_000, period_us: 100_000 },
-            cpu_time_ms: None,
-            stack_bytes: 8 * MIB,
-            open_files_max: 4096,
-            io_bytes_per_second: 10 * MIB,
-            io_ops_per_second: 1000,
-            workspace_max_bytes: 1024 * MIB,
-            workspace_output_max_bytes: 256 * MIB,
-            workspace_logs_max_bytes: 64 * MIB,
-            workspace_max_files: 100_000,
-            state_max_bytes: 1024 * MIB,
-            state_max_files: 200_000,
-            shm_max_bytes: 64 * MIB,
-        }
+        serde_json::from_value(default_limits().into()).expect("the defaults name every limit")
     }
 }
 

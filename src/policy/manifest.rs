@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::limits::ProfileLimits;
 use super::mistake::{Mistake, read_json};
 use super::{Root, validation};
-use protocol::wire::{ArtifactPath, Digest, Network, SandboxPath};
+use protocol::wire::{ArtifactPath, Digest, Network, SandboxPath, with_default_limits};
 
 pub const MANIFEST_VERSION: u32 = 1;
 pub const BUILT_IN_MANIFEST: &str = include_str!("../../policy/operation-manifest.json");
@@ -143,7 +143,6 @@ pub struct Profile {
     /// Loopback, private or link-local ranges that a listed name may resolve to.
     #[serde(default)]
     pub private_ranges: Vec<ipnet::IpNet>,
-    #[serde(default)]
     pub limits: ProfileLimits,
 }
 
@@ -178,7 +177,8 @@ pub fn split_probe(name: &str) -> (&str, bool) {
 
 impl Manifest {
     pub fn parse(document: &[u8]) -> Result<Self, Mistake> {
-        let (Document { operations, runtimes, profiles, .. }, written) = read_json(document, MANIFEST_VERSION)?;
+        let (Document { operations, runtimes, profiles, .. }, written) =
+            read_json(document, MANIFEST_VERSION, with_default_limits)?;
         let manifest = Self { operations, runtimes, profiles, hash: Digest::of_json(&written), written };
         validation::validate(&manifest).map_err(|mistake| mistake.located_in_json(document))?;
         Ok(manifest)

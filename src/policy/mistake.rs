@@ -56,10 +56,14 @@ pub fn require(holds: bool, key: impl fmt::Display, rule: &str) -> Result<(), Mi
     if holds { Ok(()) } else { Err(Mistake::new(key.to_string(), rule)) }
 }
 
-/// Reads a strict JSON file of this `version`, and also returns it as it was written.
-pub fn read_json<T: DeserializeOwned>(document: &[u8], version: u32) -> Result<(T, Value), Mistake> {
+/// Reads a strict JSON file of this `version` as `completed` makes it, and also returns it as it was written.
+pub fn read_json<T: DeserializeOwned>(
+    document: &[u8],
+    version: u32,
+    completed: fn(&Value) -> Value,
+) -> Result<(T, Value), Mistake> {
     let written = json::parse(document, usize::MAX)?;
-    match json::check_version(&written, version).and_then(|()| json::typed(written.clone(), "")) {
+    match json::check_version(&written, version).and_then(|()| json::typed(completed(&written), "")) {
         Ok(typed) => Ok((typed, written)),
         Err(error) => Err(Mistake::from(error).located_in_json(document)),
     }

@@ -181,7 +181,7 @@ impl SyscallLists {
 
 impl SyscallList {
     pub fn parse(document: &[u8]) -> Result<Self, Mistake> {
-        let (list, _): (Self, _) = read_json(document, LIST_VERSION)?;
+        let (list, _): (Self, _) = read_json(document, LIST_VERSION, Clone::clone)?;
         list.validate().map_err(|mistake| mistake.located_in_json(document))?;
         Ok(list)
     }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::manifest::{BUILT_IN_MANIFEST, Manifest};
 use super::mistake::Mistake;
-use protocol::wire::{Dispatch, protocol_schema};
+use protocol::wire::{Digest, Dispatch, default_limits, protocol_schema};
 
 /// The mistake in the built-in manifest with one value changed, and the line of the file that it points at.
 fn mistake_with(pointer: &str, value: Value) -> (Mistake, String) {
@@ -87,6 +87,25 @@ fn a_mistake_is_reported_with_its_line_and_key() {
 fn a_byte_order_mark_and_crlf_change_nothing() {
     let saved = format!("\u{feff}\r\n{}\r\n", BUILT_IN_MANIFEST.replace('\n', "\r\n"));
     assert_eq!(Manifest::parse(saved.as_bytes()).unwrap().hash, Manifest::built_in().hash);
+}
+
+#[test]
+fn the_shipped_manifests_hash_covers_every_limit() {
+    let shipped = Manifest::built_in();
+    for (name, profile) in &shipped.profiles {
+        assert_eq!(shipped.written["profiles"][name]["limits"], json!(profile.limits), "{name}");
+    }
+}
+
+#[test]
+fn a_limit_that_is_left_out_means_what_released_verifiers_assume() {
+    let mut written = Manifest::built_in().written;
+    written["profiles"] = json!({"default": {"runtime": "host"}});
+    let manifest = Manifest::parse(written.to_string().as_bytes()).unwrap();
+    assert_eq!(manifest.hash, Digest::of_json(&written));
+    assert_eq!(json!(manifest.profiles["default"].limits), json!(default_limits()));
+    let released = "sha256:5116fd7fe1cb08eb963407b5d1fa70b98c7348dce73db9b28c8e1ae088e87e21";
+    assert_eq!(Digest::of_json(&json!(default_limits())).to_string(), released);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! An `ok` ran under its profile's limits, as the dispatch narrowed them.
 //!
-//! The defaults and the arithmetic are stated here a second time on purpose. A test holds them to `policy`.
+//! The arithmetic is stated here a second time on purpose. A test holds it to `policy`.
 
 use std::collections::BTreeMap;
 
@@ -10,10 +10,10 @@ use serde_json::Value;
 use super::{Rejection, Rule};
 use crate::wire::{
     DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Digest, Dispatch, Limits, OperationResult, Unenforced, json,
+    with_default_limits,
 };
 
 const MANIFEST_VERSION: u32 = 1;
-const MIB: u64 = 1 << 20;
 const BYTE_STEP: u64 = 64 << 10;
 const NUMBER_MAX: u64 = 1 << 53;
 
@@ -36,12 +36,11 @@ struct Document {
 
 #[derive(Clone, Debug, Deserialize)]
 struct Profile {
-    #[serde(default)]
     limits: Ceilings,
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 struct Ceilings {
     timeout_ms: u64,
     stdio_max_bytes: u64,
@@ -59,30 +58,10 @@ struct Ceilings {
     state_max_bytes: u64,
 }
 
-impl Default for Ceilings {
-    fn default() -> Self {
-        Self {
-            timeout_ms: 600_000,
-            stdio_max_bytes: DEFAULT_STDIO_MAX_BYTES,
-            stream_max_bytes: 64 * MIB,
-            pids_max: 64,
-            memory_max_bytes: 512 * MIB,
-            cpu_max: "50000 100000".to_owned(),
-            cpu_time_ms: None,
-            stack_bytes: 8 * MIB,
-            io_bytes_per_second: 10 * MIB,
-            io_ops_per_second: 1000,
-            workspace_max_bytes: 1024 * MIB,
-            workspace_output_max_bytes: 256 * MIB,
-            workspace_logs_max_bytes: 64 * MIB,
-            state_max_bytes: 1024 * MIB,
-        }
-    }
-}
-
 impl Profiles {
     pub fn read(manifest: &Value) -> Result<Self, ManifestError> {
-        let document = json::check_version(manifest, MANIFEST_VERSION).and_then(|()| json::typed(manifest.clone(), ""));
+        let document = json::check_version(manifest, MANIFEST_VERSION)
+            .and_then(|()| json::typed(with_default_limits(manifest), ""));
         let document: Document = document.map_err(|error| ManifestError(error.message))?;
         Ok(Self { hash: Digest::of_json(manifest), by_name: document.profiles })
     }

@@ -117,8 +117,10 @@ pub struct Dispatch {
     #[serde(flatten)]
     pub operation: Operation,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("default" = DEFAULT_TIMEOUT_MS))]
     pub timeout_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("default" = DEFAULT_STDIO_MAX_BYTES))]
     pub stdio_max_bytes: Option<u64>,
     /// From now on, the run expires this long after its last use.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -2,6 +2,7 @@
 
 mod api;
 mod args;
+mod defaults;
 mod digest;
 mod dispatch;
 mod error;
@@ -23,6 +24,8 @@ mod status;
 
 pub use api::*;
 pub use args::*;
+#[doc(hidden)]
+pub use defaults::*;
 pub use digest::*;
 pub use dispatch::*;
 pub use error::*;
