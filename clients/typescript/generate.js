@@ -1,14 +1,24 @@
 // Makes a result's type and its validator from the protocol's schema. Compiled here, they need no dependency.
+// Also copies in what every client has from one source.
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 
 import Ajv from "ajv/dist/2020.js";
 import standaloneCode from "ajv/dist/standalone/index.js";
 import { compile } from "json-schema-to-typescript";
 
-const { $defs } = JSON.parse(readFileSync("../../policy/protocol.schema.json", "utf8"));
+const read = (path) => readFileSync(`../../${path}`, "utf8");
+const { $defs } = JSON.parse(read("policy/protocol.schema.json"));
 const schema = { $defs, ...$defs.OperationResult };
 const ajv = new Ajv({ code: { source: true, esm: true }, allErrors: true, validateFormats: false });
 
 mkdirSync("src/generated", { recursive: true });
 writeFileSync("src/generated/validate.ts", `// @ts-nocheck\n${standaloneCode(ajv, ajv.compile(schema))}`);
 writeFileSync("src/generated/envelope.ts", await compile(schema, "Envelope", { additionalProperties: false }));
+writeFileSync(
+  "src/generated/shared.ts",
+  `export const LIMIT_DEFAULTS = ${read("policy/limit-defaults.json")}
+export const DEFAULT_TIMEOUT_MS = ${$defs.Dispatch.properties.timeoutMs.default};
+export const DEFAULT_STDIO_MAX_BYTES = ${$defs.Dispatch.properties.stdioMaxBytes.default};
+export const ADVICE = ${read("src/client/hints/advice.json").trim()} as const;
+export const AS_SCRIPT = ${JSON.stringify(read("src/frontends/mcp/as_script.py"))};`,
+);

@@ -24,9 +24,7 @@ pub enum Error {
     /// A result came, and must not be believed.
     #[error("the result does not verify: {0}")]
     Evidence(Rejection),
-    #[error(
-        "{program} is no program that the profile {profile} approves; `sandbox-supervisor profiles {profile}` lists them"
-    )]
+    #[error("{}", super::hints::advice::say("notFound", &[program, profile, profile]))]
     #[non_exhaustive]
     ProgramNotFound { program: String, profile: String },
     #[error(transparent)]

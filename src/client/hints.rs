@@ -2,30 +2,19 @@
 //!
 //! The Python and TypeScript clients say the same: `clients/vectors/hints.json` holds all three to it.
 
+pub(super) mod advice;
+
 use std::collections::BTreeSet;
 use std::fmt;
 
+use serde_json::json;
+
+use self::advice::{ADVICE, say, shows};
 use super::outcome::in_payload;
-use protocol::wire::{
-    Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, Reason, SandboxPath, Skipped,
-};
+use protocol::wire::{Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, SandboxPath, Skipped};
 
 /// How much of the end of stderr a guess looks at.
 pub(super) const STDERR_TAIL_BYTES: usize = 4096;
-const EGRESS_HINTS_MAX: usize = 5;
-const PARTIAL_NAMES_MAX: usize = 5;
-/// A size is rounded down to a multiple of this, which is not the profile's doing.
-const SIZE_STEP: u64 = 64 << 10;
-const REFUSED_SIGNS: [&str; 2] = ["Permission denied", "EACCES"];
-const OFFLINE_SIGNS: [&str; 7] = [
-    "Temporary failure in name resolution",
-    "Name or service not known",
-    "Could not resolve host",
-    "Network is unreachable",
-    "UnknownHostException",
-    "EAI_AGAIN",
-    "ENETUNREACH",
-];
 
 /// One thing that stopped a program, and what to change.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +33,7 @@ impl fmt::Display for Hint {
 
 /// Whether the profile's list of executables could help `explain` to name a program.
 pub(super) fn mentions_refusal(stderr: &str) -> bool {
-    REFUSED_SIGNS.iter().any(|sign| stderr.contains(sign))
+    shows("refused", stderr)
 }
 
 pub(super) fn explain(
@@ -67,52 +56,35 @@ pub(super) fn explain(
 
 /// Says nothing of the limit that is the result's reason, because its message does.
 fn limit_hit(result: &OperationResult, limit: &LimitHit) -> Option<String> {
-    let quota = Reason::WorkspaceQuotaExceeded;
-    let (reason, what, key) = match limit {
-        LimitHit::Memory => (Reason::MemoryLimitExceeded, "memory reached its limit", "memoryMaxBytes"),
-        LimitHit::Pids => (Reason::PidsLimitExceeded, "a new process or thread was refused", "pidsMax"),
-        LimitHit::CpuTime => (Reason::CpuTimeExceeded, "the CPU time ran out", "cpuTimeMs"),
-        LimitHit::Workspace => (quota, "/tmp is full", "workspaceMaxBytes"),
-        LimitHit::Output => (quota, "/workspace/output is full", "workspaceOutputMaxBytes"),
-        LimitHit::Logs => (quota, "/workspace/logs is full", "workspaceLogsMaxBytes"),
-        LimitHit::State => (quota, "/workspace/state is full", "stateMaxBytes"),
-        LimitHit::Shm => (quota, "/dev/shm is full", "shmMaxBytes"),
+    let Some([reason, what, key]) = ADVICE.limits.get(limit.as_str()) else { return Some(say("otherLimit", &[limit])) };
+    let key = match limit {
         LimitHit::Stdio if !result.truncated => return None,
-        LimitHit::Stdio if result.was_streamed() => (Reason::OutputCapExceeded, "output was cut", "streamMaxBytes"),
-        LimitHit::Stdio => (Reason::OutputCapExceeded, "output was cut", "stdioMaxBytes"),
-        LimitHit::Other(name) => return Some(format!("the limit {name} was reached")),
+        LimitHit::Stdio if result.was_streamed() => "streamMaxBytes",
+        _ => key,
     };
-    let advice = format!("{what}; use less, or raise {key} (profile {})", result.profile);
-    (result.reason != Some(reason)).then_some(advice)
+    let is_reason = result.reason.as_ref().is_some_and(|given| given.as_str() == reason);
+    (!is_reason).then(|| say("limit", &[what, &key, &result.profile]))
 }
 
 fn lowered(result: &OperationResult, sent: &Dispatch) -> Vec<String> {
-    let Some(limits) = &result.limits else { return Vec::new() };
-    let asked = sent.operation.exec().and_then(|args| args.limits).unwrap_or_default();
-    let each = [
-        ("timeoutMs", sent.timeout_ms, Some(limits.timeout_ms), " ms", 1),
-        ("memoryMaxBytes", asked.memory_max_bytes, limits.memory_max_bytes, " bytes", SIZE_STEP),
-        ("pidsMax", asked.pids_max, limits.pids_max, "", 1),
-        ("cpuTimeMs", asked.cpu_time_ms, limits.cpu_time_ms, " ms", 1),
-        ("stackBytes", asked.stack_bytes, Some(limits.stack_bytes), " bytes", SIZE_STEP),
-    ];
-    let profile = &result.profile;
-    let each = each.into_iter().filter_map(|(key, asked, given, unit, step)| {
-        let (asked, given) = asked.zip(given).filter(|(asked, given)| asked.saturating_sub(*given) >= step)?;
-        Some(format!("{key} was lowered from {asked} to {given}{unit}, the most that the profile {profile} allows"))
+    let (mut wishes, limits) = (json!(sent.operation.exec().and_then(|args| args.limits)), json!(result.limits));
+    wishes["timeoutMs"] = sent.timeout_ms.into();
+    let each = ADVICE.asked.iter().filter_map(|(key, unit, step)| {
+        let (asked, given) = (wishes[key].as_u64()?, limits[key].as_u64()?);
+        (asked.saturating_sub(given) >= *step).then(|| say("lowered", &[key, &asked, &given, unit, &result.profile]))
     });
     each.collect()
 }
 
 fn killed_processes(result: &OperationResult) -> Option<String> {
     let count = result.extensions.get("killedProcesses")?.as_u64()?;
-    Some(format!("processes that outlived the program were killed ({count}); make it wait for them"))
+    Some(say("killed", &[&count]))
 }
 
 fn skipped(Skipped { path, reason, message }: &Skipped) -> String {
     let text = match path.as_str() {
         "" => message.clone(),
-        path => format!("\"{path}\" was not stored as an output ({reason}): {message}"),
+        path => say("skipped", &[&path, reason, message]),
     };
     text.replace(char::is_control, "?")
 }
@@ -121,25 +93,21 @@ fn partial(result: &OperationResult) -> Option<String> {
     let folder = format!("{PARTIAL_FOLDER}/{}", result.id);
     let mut names =
         result.artifacts.iter().filter_map(|file| file.path.as_str().strip_prefix(&folder)?.strip_prefix('/'));
-    let shown: Vec<_> = names.by_ref().take(PARTIAL_NAMES_MAX).map(|name| format!("\"{name}\"")).collect();
-    let more = Some(names.count()).filter(|&more| more > 0).map(|more| format!(" and {more} more")).unwrap_or_default();
-    (!shown.is_empty()).then(|| format!("partial outputs are kept under {folder}: {}{more}", shown.join(", ")))
+    let shown: Vec<_> = names.by_ref().take(ADVICE.named_max).map(|name| format!("\"{name}\"")).collect();
+    let more = Some(names.count()).filter(|&more| more > 0).map(|more| say("more", &[&more])).unwrap_or_default();
+    (!shown.is_empty()).then(|| say("partial", &[&folder, &shown.join(", "), &more]))
 }
 
 fn refused_egress(result: &OperationResult) -> impl Iterator<Item = String> {
     let mut seen = BTreeSet::new();
     let refused =
         result.egress.iter().filter(move |record| !record.allowed && seen.insert((&record.host, record.port)));
-    refused.take(EGRESS_HINTS_MAX).map(|record| {
+    refused.take(ADVICE.named_max).map(|record| {
         // The program chose the name, and this text may reach a terminal.
         let host = record.host.replace(|letter: char| !letter.is_ascii_graphic(), "?");
         let reason = record.reason.as_deref().unwrap_or("refused");
-        let advice = match reason {
-            "not_listed" => "add it to the profile's `egress`, and to the operation's if it has one",
-            "private_address" => "name its address range in the profile's `privateRanges`",
-            _ => "no setting allows this",
-        };
-        format!("the proxy refused {host}:{} ({reason}); {advice}", record.port)
+        let advice = ADVICE.egress.get(reason).cloned().unwrap_or_else(|| say("noSetting", &[]));
+        say("egress", &[&host, &record.port, &reason, &advice])
     })
 }
 
@@ -156,36 +124,26 @@ fn refused_program(
     let mut approved = words.filter_map(|word| find_approved(profile?, word, false));
     let all = sent.operation.exec().is_some_and(|args| args.allow_all == Some(true));
     if let Some(program) = approved.find(|program| !all && !sent.allowed_executables.contains(program)) {
-        return Some(format!("{program} is not on this operation's allowlist; add it to allowedExecutables"));
+        return Some(say("unlisted", &[program]));
     }
-    let about_exec = result.exit_code == Some(126) || ["exec", "spawn", "run program"].iter().any(|s| line.contains(s));
-    let advice = if all {
-        "a program could not start, although all that the profile approves was allowed; make the file executable, or \
-         use a profile that approves it"
-    } else {
-        "a program was not allowed to start; add it to allowedExecutables, or for a file in the workspace use a \
-         profile with `executableRoots`"
-    };
-    about_exec.then(|| advice.to_owned())
+    let about_exec = result.exit_code == Some(126) || shows("exec", line);
+    about_exec.then(|| say(if all { "notApproved" } else { "notAllowed" }, &[]))
 }
 
 /// The approved executable that a path, or a bare name on the profile's `PATH`, stands for. Allowing `all` adds some.
 pub(super) fn find_approved<'a>(profile: &'a ProfileView, name: &str, all: bool) -> Option<&'a SandboxPath> {
     let others = if all { &profile.other_programs[..] } else { &[] };
     let exactly = |path: &str| profile.executables.iter().chain(others).find(|approved| approved.as_str() == path);
-    let on_path = |name: &str| profile.path.iter().find_map(|folder| exactly(&format!("{folder}/{name}")));
     if !name.contains('/') {
-        return on_path(name);
+        return profile.path.iter().find_map(|folder| exactly(&format!("{folder}/{name}")));
     }
-    // Habit writes /bin/sh for what a merged /usr approves as /usr/bin/sh.
-    exactly(name).or_else(|| exactly(&format!("/usr{name}")).filter(|_| name.starts_with("/bin/")))
+    let mut prefixes = ADVICE.lookup.prefixes.iter().filter(|(start, _)| name.starts_with(start));
+    prefixes.find_map(|(_, prefix)| exactly(&format!("{prefix}{name}")))
 }
 
 fn offline(result: &OperationResult, stderr: &str) -> Option<String> {
     let failed_offline = result.effective_network == Some(Network::Off) && result.exit_code != Some(0);
-    (failed_offline && OFFLINE_SIGNS.iter().any(|sign| stderr.contains(sign))).then(|| {
-        "the network is off; ask for the network `proxy-only` under a profile whose `egress` lists the host".to_owned()
-    })
+    (failed_offline && shows("offline", stderr)).then(|| say("offline", &[]))
 }
 
 /// Puts a caller's own names in place of the protocol's. Quoted text is a program's or a user's, and what is called

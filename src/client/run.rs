@@ -5,15 +5,13 @@ use std::time::Duration;
 use http::{Method, header};
 use serde_json::Value;
 
-use super::hints::find_approved;
+use super::hints::{advice::ADVICE, find_approved};
 use super::transport::{run_route, whole};
 use super::{Client, Error, Files, Outcome, fresh_name, to_json, typed};
 use protocol::wire::{
     BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OnOutputCap, OpKey, Operation, ProfileView, RunExpiry,
     RunKey, RunUsage, SandboxPath,
 };
-
-const DEFAULT_CWD: &str = "/workspace/output";
 
 /// What a program may start besides itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -103,7 +101,7 @@ impl Run {
     pub async fn prepare(&self, mut args: ExecArgs, allow: &Allow) -> Result<Dispatch, Error> {
         let name = args.profile.as_deref().unwrap_or(DEFAULT_PROFILE);
         let profile = self.client.recent_profile(name.strip_suffix("+probe").unwrap_or(name)).await?;
-        let cwd = args.cwd.as_ref().map_or(DEFAULT_CWD, SandboxPath::as_str);
+        let cwd = args.cwd.as_ref().map_or(ADVICE.lookup.cwd.as_str(), SandboxPath::as_str);
         let (all, others) = match allow {
             Allow::Nothing => (false, &[][..]),
             Allow::Programs(programs) => (false, &programs[..]),
@@ -150,7 +148,9 @@ fn resolve(
     match profile.map(|profile| find_approved(profile, program, all)) {
         Some(Some(approved)) => Ok(approved.clone()),
         Some(None) if bare => Err(Error::ProgramNotFound { program: program.to_owned(), profile: name.to_owned() }),
-        _ => normal_path(if bare { "/usr/bin" } else { cwd }, program).parse().map_err(Error::invalid("program")),
+        _ => normal_path(if bare { &ADVICE.lookup.bare_folder } else { cwd }, program)
+            .parse()
+            .map_err(Error::invalid("program")),
     }
 }
 

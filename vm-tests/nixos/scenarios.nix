@@ -17,6 +17,8 @@ let
     "examples"
     "nixos"
     "policy"
+    "src/client/hints/advice.json"
+    "src/frontends/mcp/as_script.py"
     "vm-tests"
   ];
 

@@ -4,25 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ._shared import LIMIT_DEFAULTS, TYPES
 from ._wire import Json
 from .errors import EvidenceError
 
-_MIB, _BYTE_STEP = 1 << 20, 64 << 10
-_DEFAULTS = {
-    "timeoutMs": 600_000,
-    "stdioMaxBytes": 262_144,
-    "streamMaxBytes": 64 * _MIB,
-    "pidsMax": 64,
-    "memoryMaxBytes": 512 * _MIB,
-    "cpuMax": "50000 100000",
-    "stackBytes": 8 * _MIB,
-    "ioBytesPerSecond": 10 * _MIB,
-    "ioOpsPerSecond": 1000,
-    "workspaceMaxBytes": 1024 * _MIB,
-    "workspaceOutputMaxBytes": 256 * _MIB,
-    "workspaceLogsMaxBytes": 64 * _MIB,
-    "stateMaxBytes": 1024 * _MIB,
-}
+_BYTE_STEP = 64 << 10
 _WORKSPACE = ("workspaceMaxBytes", "workspaceOutputMaxBytes", "workspaceLogsMaxBytes")
 _WAIVED_BY = {
     "cgroup": ("pidsMax", "memoryMaxBytes", "cpuMax", "ioMax"),
@@ -51,7 +37,7 @@ def check_limits(result: Json, manifest: Mapping[str, Any] | None, sent: Json | 
         named = manifest["profiles"].get(result["profile"].removesuffix("+probe"))
         if named is None:
             raise EvidenceError("manifest", "profile", "is not in the manifest")
-        profile = _DEFAULTS | named.get("limits", {})
+        profile = LIMIT_DEFAULTS | named.get("limits", {})
     limits = result["limits"]
     if limits is None:
         raise EvidenceError("limits", "limits", "must not be null")
@@ -75,7 +61,8 @@ def _bounds(result: Json, profile: Json, sent: Json | None) -> dict[str, _Bound]
     def fixed(name: str) -> _Bound:
         return _Bound(profile.get(name), bool(profile))
 
-    def requested(name: str, default: int) -> _Bound:
+    def requested(name: str) -> _Bound:
+        default = TYPES["Dispatch"]["properties"][name]["default"]
         asked = None if sent is None else default if sent.get(name) is None else sent[name]
         return narrowed(name, asked)
 
@@ -83,9 +70,9 @@ def _bounds(result: Json, profile: Json, sent: Json | None) -> dict[str, _Bound]
     asked = args.get("limits") or {}
     streamed = result["extensions"].get("streamed") is True
     state = args.get("state") if sent else result["limits"]["stateMaxBytes"] is not None
-    stdio = fixed("streamMaxBytes") if streamed else requested("stdioMaxBytes", 262_144)
+    stdio = fixed("streamMaxBytes") if streamed else requested("stdioMaxBytes")
     return {
-        "timeoutMs": requested("timeoutMs", 30_000),
+        "timeoutMs": requested("timeoutMs"),
         "stdioMaxBytes": stdio,
         "pidsMax": narrowed("pidsMax", asked.get("pidsMax")),
         "memoryMaxBytes": narrowed("memoryMaxBytes", asked.get("memoryMaxBytes"), _BYTE_STEP),

@@ -7,10 +7,13 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
+from ._shared import ADVICE, say
 from ._spelling import ARGS, LIMITS, TOP
 from ._wire import Json, fresh_name
 from .errors import ProgramNotFound, RequestRefused
 from .options import Argv, ExecOptions
+
+_LOOKUP = ADVICE["lookup"]
 
 
 def refuse_unknown(given: Mapping[str, Any], known: frozenset[str]) -> None:
@@ -22,8 +25,8 @@ def find_approved(profile: Json, name: str) -> str | None:
     """The approved executable that a path, or a bare name on the profile's PATH, stands for."""
     if "/" not in name:
         candidates = [f"{folder}/{name}" for folder in profile["path"]]
-    else:  # habit writes /bin/sh for what a merged /usr approves as /usr/bin/sh
-        candidates = [name, f"/usr{name}"] if name.startswith("/bin/") else [name]
+    else:
+        candidates = [to + name for start, to in _LOOKUP["prefixes"] if name.startswith(start)]
     return next((path for path in candidates if path in profile["executables"]), None)
 
 
@@ -33,9 +36,8 @@ def _resolve(program: str, args: Json, profile: Json | None) -> str:
         return approved
     if profile and "/" not in program:
         name = args.get("profile", "default").removesuffix("+probe")
-        advice = f"`sandbox-supervisor profiles {name}` lists them"
-        raise ProgramNotFound(f"{program} is no program that the profile {name} approves; {advice}")
-    folder = args.get("cwd", "/workspace/output") if "/" in program else "/usr/bin"
+        raise ProgramNotFound(say("notFound", program, name, name))
+    folder: str = args.get("cwd", _LOOKUP["cwd"]) if "/" in program else _LOOKUP["bareFolder"]
     return posixpath.normpath(posixpath.join(folder, program))
 
 

@@ -1,18 +1,16 @@
 """A result has the shape that the protocol's schema gives it."""
 
-import json
 from collections.abc import Iterable
-from importlib.resources import files
 from typing import Any
 
 from jsonschema_rs import ValidationError, validator_for
 from jsonschema_rs import ValidationErrorKind as Kind
 
+from ._shared import TYPES
 from ._wire import is_artifact_path
 from .errors import EvidenceError
 
-_TYPES = json.loads(files(__package__).joinpath("protocol.schema.json").read_bytes())["$defs"]
-_RESULT = validator_for({"$defs": _TYPES, "$ref": "#/$defs/OperationResult"}, mask="it")
+_RESULT = validator_for({"$defs": TYPES, "$ref": "#/$defs/OperationResult"}, mask="it")
 
 
 def _explained(errors: Iterable[ValidationError]) -> EvidenceError:

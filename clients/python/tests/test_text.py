@@ -5,11 +5,9 @@ import unittest
 from pathlib import Path
 
 from sandbox_supervisor import Result
-from sandbox_supervisor._script import AS_SCRIPT
 from sandbox_supervisor._spelling import respell
 
 CLIENTS = Path(__file__).resolve().parents[2]
-ORIGINAL = CLIENTS.parent / "src/frontends/mcp/as_script.py"
 RAW = json.loads((CLIENTS / "vectors/results.json").read_bytes())["result"]
 
 
@@ -18,10 +16,6 @@ def printed(stdout, stderr=""):
 
 
 class Text(unittest.TestCase):
-    @unittest.skipUnless(ORIGINAL.exists(), "not in a checkout")
-    def test_the_script_runner_is_the_mcp_servers(self):
-        self.assertEqual(AS_SCRIPT, ORIGINAL.read_text())
-
     def test_a_result_shows_each_stream_that_has_output(self):
         self.assertEqual(printed(""), "exit code 0")
         expected = "exit code 0\nstdout:\n  a\tb\n  hint: c\nstderr:\n  d"

@@ -1,34 +1,18 @@
 /** An `ok` ran under its profile's limits, as the dispatch narrowed them. */
 
 import { EvidenceError } from "./errors.js";
+import { DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, LIMIT_DEFAULTS } from "./generated/shared.js";
 import type { Envelope } from "./shape.js";
 import type { Dispatch, Manifest } from "./types.js";
 import { own } from "./wire.js";
 
-const MIB = 2 ** 20;
 const BYTE_STEP = 65536;
-const DEFAULTS = {
-  timeoutMs: 600_000,
-  stdioMaxBytes: 262_144,
-  streamMaxBytes: 64 * MIB,
-  pidsMax: 64,
-  memoryMaxBytes: 512 * MIB,
-  cpuMax: "50000 100000",
-  cpuTimeMs: null as number | null,
-  stackBytes: 8 * MIB,
-  ioBytesPerSecond: 10 * MIB,
-  ioOpsPerSecond: 1000,
-  workspaceMaxBytes: 1024 * MIB,
-  workspaceOutputMaxBytes: 256 * MIB,
-  workspaceLogsMaxBytes: 64 * MIB,
-  stateMaxBytes: 1024 * MIB,
-};
 const WAIVED_BY: Record<string, string[]> = {
   cgroup: ["pidsMax", "memoryMaxBytes", "cpuMax", "ioMax"],
   quota: ["workspaceMaxBytes", "workspaceOutputMaxBytes", "workspaceLogsMaxBytes", "stateMaxBytes"],
 };
 
-type Ceilings = typeof DEFAULTS;
+type Ceilings = typeof LIMIT_DEFAULTS;
 type Limits = NonNullable<Envelope["limits"]>;
 type Counted = Exclude<keyof Limits, "cpuMax" | "ioMax">;
 type Objection = string | undefined;
@@ -36,7 +20,7 @@ type Objection = string | undefined;
 export function checkLimits(result: Envelope, manifest?: Manifest, sent?: Dispatch): void {
   const named = manifest && own(manifest.profiles, result.profile.replace(/\+probe$/, ""));
   if (manifest && !named) throw new EvidenceError("manifest", "profile", "is not in the manifest");
-  const profile: Ceilings | undefined = named && { ...DEFAULTS, ...named.limits };
+  const profile: Ceilings | undefined = named && { ...LIMIT_DEFAULTS, ...named.limits };
   const { limits } = result;
   if (!limits) throw new EvidenceError("limits", "limits", "must not be null");
   const objections = {
@@ -70,10 +54,10 @@ function countObjections(limits: Limits, streamed: boolean, profile?: Ceilings, 
   const asked = args.limits ?? {};
   const hasState = sent ? args.state : limits.stateMaxBytes !== null;
   return {
-    timeoutMs: narrowed("timeoutMs", sent && (sent.timeoutMs ?? 30_000)),
+    timeoutMs: narrowed("timeoutMs", sent && (sent.timeoutMs ?? DEFAULT_TIMEOUT_MS)),
     stdioMaxBytes: streamed
       ? fixed("stdioMaxBytes", profile?.streamMaxBytes)
-      : narrowed("stdioMaxBytes", sent && (sent.stdioMaxBytes ?? 262_144)),
+      : narrowed("stdioMaxBytes", sent && (sent.stdioMaxBytes ?? DEFAULT_STDIO_MAX_BYTES)),
     pidsMax: narrowed("pidsMax", asked.pidsMax),
     memoryMaxBytes: narrowed("memoryMaxBytes", asked.memoryMaxBytes, BYTE_STEP),
     stackBytes: narrowed("stackBytes", asked.stackBytes, BYTE_STEP),

@@ -6,7 +6,7 @@ import { StringDecoder } from "node:string_decoder";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import * as errors from "./errors.js";
-import { explain, REFUSED, STDERR_TAIL_BYTES } from "./hints.js";
+import { explain, mentionsRefusal, STDERR_TAIL_BYTES } from "./hints.js";
 import { objects, readObject } from "./http.js";
 import type { Names } from "./programs.js";
 import { inlineOutput, Result, type Chunk, type Hint } from "./result.js";
@@ -202,7 +202,7 @@ export class Operation implements AsyncIterable<Chunk> {
     const routes = fetched.map((rest) => new Store(this.#service, raw).routeOf(rest));
     await this.#service.discard(routes, this.#sending.repeatable);
     const tail = this.#stderrTail.toString();
-    const profiles = REFUSED.test(tail) ? await this.#service.profiles().catch(() => undefined) : undefined;
+    const profiles = mentionsRefusal(tail) ? await this.#service.profiles().catch(() => undefined) : undefined;
     const hints = [...missing, ...explain(raw, this.#sent, profiles && own(profiles, raw.profile), tail)];
     return new Result(raw, { output: this.#kept, hints, sent: this.#sent });
   }

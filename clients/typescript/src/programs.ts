@@ -1,8 +1,10 @@
 /** Turns a command, as a person writes it, into a dispatch with exact paths. */
 
 import { posix } from "node:path";
+import { format } from "node:util";
 
 import { ProgramNotFound } from "./errors.js";
+import { ADVICE } from "./generated/shared.js";
 import type { Dispatch, ExecOptions, Profile } from "./types.js";
 import { freshName, own, refuseUnknown } from "./wire.js";
 
@@ -10,8 +12,7 @@ export type Names = Pick<Dispatch, "orgId" | "runId">;
 
 /** The approved executable that a path, or a bare name on the profile's `PATH`, stands for. */
 export function findApproved(profile: Profile, name: string): string | undefined {
-  // Habit writes /bin/sh for what a merged /usr approves as /usr/bin/sh.
-  const exact = name.startsWith("/bin/") ? [name, `/usr${name}`] : [name];
+  const exact = ADVICE.lookup.prefixes.flatMap(([start, prefix]) => (name.startsWith(start) ? [prefix + name] : []));
   const candidates = name.includes("/") ? exact : profile.path.map((folder) => `${folder}/${name}`);
   return candidates.find((path) => profile.executables.includes(path));
 }
@@ -43,10 +44,9 @@ export function execDispatch(
   const resolve = (program: string) => {
     const [approved, bare] = [profile && findApproved(profile, program), !program.includes("/")];
     if (profile && bare && !approved) {
-      const advice = `\`sandbox-supervisor profiles ${profileName}\` lists them`;
-      throw new ProgramNotFound(`${program} is no program that the profile ${profileName} approves; ${advice}`);
+      throw new ProgramNotFound(format(ADVICE.texts.notFound, program, profileName, profileName));
     }
-    return approved ?? posix.resolve(bare ? "/usr/bin" : (folder ?? "/workspace/output"), program);
+    return approved ?? posix.resolve(bare ? ADVICE.lookup.bareFolder : (folder ?? ADVICE.lookup.cwd), program);
   };
   const allowed = [argv[0], ...allow].map(resolve);
   const args = {

@@ -1,19 +1,14 @@
 // The text that goes to `python`, and the text that a result prints as.
 import assert from "node:assert/strict";
-import { existsSync, readFileSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { test } from "node:test";
 
 import { Result } from "../dist/result.js";
-import { AS_SCRIPT, pythonArgv } from "../dist/script.js";
+import { pythonArgv } from "../dist/script.js";
 import { respell } from "../dist/spelling.js";
 
-const original = new URL("../../../src/frontends/mcp/as_script.py", import.meta.url);
 const raw = JSON.parse(readFileSync(new URL("../../vectors/results.json", import.meta.url), "utf8")).result;
 const printed = (stdout, stderr = "") => String(new Result({ ...raw, stdout, stderr }));
-
-test("the script runner is the MCP server's", { skip: !existsSync(original) }, () => {
-  assert.equal(AS_SCRIPT, readFileSync(original, "utf8"));
-});
 
 test("code is never cut inside a surrogate pair", () => {
   assert.deepEqual(pythonArgv(`\n${"😀".repeat(30_000)}`).slice(3), [`\n${"😀".repeat(29_999)}`, "😀"]);
