@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
-use nix::sys::stat::{Mode, fchmod, fstat, futimens, major, minor};
+use nix::sys::stat::{Mode, fchmod, futimens};
 use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 use nix::unistd::{UnlinkatFlags, fsync, linkat, syncfs, unlinkat};
 
@@ -87,30 +87,19 @@ impl Blobs {
         if ids.len() <= SYNC_EACH_MAX {
             link_all()?;
             ids.iter().try_for_each(|&id| fsync(staged(id)?))?;
-        } else if has_journal(self.folder()) {
+        } else if fstatfs(&self.kept)?.filesystem_type() == XFS_SUPER_MAGIC {
             // The links enter the journal after all that the writes changed, so the folder's sync covers that too.
             for wait in [false, true] {
                 ids.iter().try_for_each(|&id| write_back(staged(id)?.as_fd(), wait))?;
             }
             link_all()?;
         } else {
-            // The last resort, because it also waits for what throttled operations have written.
+            // Far quicker than a sync of each, but it also waits for what throttled operations have written.
             link_all()?;
             syncfs(&self.kept)?;
         }
         Ok(fsync(&self.kept)?)
     }
-}
-
-/// Whether the filesystem commits its metadata in order: XFS does, and ext4 unless it was made without a journal.
-fn has_journal(folder: BorrowedFd) -> bool {
-    let ext4_journal = || {
-        let device = fstat(folder).ok()?.st_dev;
-        let disk = std::fs::read_link(format!("/sys/dev/block/{}:{}", major(device), minor(device))).ok()?;
-        let task = std::fs::read_to_string(Path::new("/sys/fs/ext4").join(disk.file_name()?).join("journal_task"));
-        task.ok()?.trim().parse::<u32>().ok()
-    };
-    fstatfs(folder).is_ok_and(|found| found.filesystem_type() == XFS_SUPER_MAGIC) || ext4_journal().is_some()
 }
 
 fn unlink(folder: impl AsFd, id: BlobId) -> nix::Result<()> {

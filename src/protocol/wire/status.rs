@@ -99,7 +99,6 @@ open_set!(
         Cgroup = "cgroup",
         Quota = "quota",
         HostUid = "hostUid",
-        Noexec = "noexec",
         BwrapVersion = "bwrapVersion",
     }
 );
