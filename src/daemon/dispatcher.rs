@@ -158,7 +158,7 @@ impl Daemon {
             return self.publish(live, &job.submitted, verdict.into(), timings);
         }
         self.services.store.begin(&hold, &run, dispatch.run_expire_seconds);
-        let (parked, in_use) = self.pool.take(job.can_start_warm(&self.services).then_some(&job.admitted.kind));
+        let (parked, in_use) = self.pool.take(&job.admitted.kind);
         let parked = parked.filter(Parked::is_current);
         self.metrics.count_start(parked.is_some());
         let operate = AssertUnwindSafe(|| operation::operate(&self.services, &job, parked, forward, &mut timings));

@@ -96,22 +96,20 @@ impl Pool {
         Ok(pool)
     }
 
-    /// A parked sandbox of `kind`, if there is one. Without a kind the operation starts cold.
-    pub fn take(&self, kind: Option<&Kind>) -> (Option<Parked>, InUse<'_>) {
+    /// A parked sandbox of `kind`, if there is one.
+    pub fn take(&self, kind: &Kind) -> (Option<Parked>, InUse<'_>) {
         let mut stock = self.stock.lock();
         stock.running += 1;
-        let taken = kind.and_then(|kind| {
-            let empty = || Shelf { parked: VecDeque::new(), wanted: 0, floor: 0, last_used: Instant::now() };
-            // What is always kept parked follows whether the latest caller allowed any program.
-            let twin = stock.shelves.get_mut(&Kind { open: !kind.open, ..kind.clone() });
-            let floor = twin.map_or(0, |twin| std::mem::take(&mut twin.floor));
-            let shelf = stock.shelves.entry(kind.clone()).or_insert_with(empty);
-            shelf.floor += floor;
-            let taken = shelf.parked.iter().position(Parked::is_alive).and_then(|index| shelf.parked.remove(index));
-            shelf.wanted = self.bounds.max.min(shelf.wanted + usize::from(taken.is_none())).max(shelf.floor);
-            shelf.last_used = Instant::now();
-            taken.inspect(|sandbox| self.unwatch(sandbox))
-        });
+        let empty = || Shelf { parked: VecDeque::new(), wanted: 0, floor: 0, last_used: Instant::now() };
+        // What is always kept parked follows whether the latest caller allowed any program.
+        let twin = stock.shelves.get_mut(&Kind { open: !kind.open, ..kind.clone() });
+        let floor = twin.map_or(0, |twin| std::mem::take(&mut twin.floor));
+        let shelf = stock.shelves.entry(kind.clone()).or_insert_with(empty);
+        shelf.floor += floor;
+        let taken = shelf.parked.iter().position(Parked::is_alive).and_then(|index| shelf.parked.remove(index));
+        shelf.wanted = self.bounds.max.min(shelf.wanted + usize::from(taken.is_none())).max(shelf.floor);
+        shelf.last_used = Instant::now();
+        taken.iter().for_each(|sandbox| self.unwatch(sandbox));
         // In a burst the refill cannot wait for this operation to end.
         if taken.is_none() || stock.running > 1 {
             self.ring();
@@ -162,7 +160,7 @@ impl Pool {
     }
 
     fn park(&self, kind: &Kind) {
-        let built = self.services.builder.build(kind, None).map_err(|unbuilt| unbuilt.error);
+        let built = self.services.builder.build(kind).map_err(|unbuilt| unbuilt.error);
         let watched = built.and_then(|sandbox| {
             Ok(self.events.add(sandbox.liveness(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map(|()| sandbox)?)
         });

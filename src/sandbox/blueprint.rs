@@ -50,8 +50,7 @@ fn bound_paths(plan: &Plan) -> Vec<PathBuf> {
 /// Builds sandboxes, warm and cold alike.
 pub struct Builder {
     pub host: Arc<Host>,
-    /// By kind, and by whether bubblewrap binds the run's state.
-    blueprints: Mutex<HashMap<(Kind, bool), Arc<Blueprint>>>,
+    blueprints: Mutex<HashMap<Kind, Arc<Blueprint>>>,
     filters: Mutex<HashMap<(SeccompProfile, bool), Arc<Sealed>>>,
 }
 
@@ -60,25 +59,19 @@ impl Builder {
         Self { host, blueprints: Mutex::default(), filters: Mutex::default() }
     }
 
-    pub(crate) fn blueprint(&self, kind: &Kind, binds_state: bool) -> anyhow::Result<Arc<Blueprint>> {
-        let (mut blueprints, key) = (self.blueprints.lock(), (kind.clone(), binds_state));
-        if let Some(blueprint) = blueprints.get(&key) {
+    pub(crate) fn blueprint(&self, kind: &Kind) -> anyhow::Result<Arc<Blueprint>> {
+        let mut blueprints = self.blueprints.lock();
+        if let Some(blueprint) = blueprints.get(kind) {
             return Ok(Arc::clone(blueprint));
         }
         let manifest = &self.host.assets.manifest;
         let entry = manifest.operations.get(kind.handler.name()).context("the manifest lacks the operation")?;
         let profile = manifest.profiles.get(&kind.profile).context("the manifest lacks the profile")?;
-        let blueprint = Arc::new(self.draw(kind.clone(), entry.clone(), profile.clone(), binds_state)?);
-        Ok(Arc::clone(blueprints.entry(key).or_insert(blueprint)))
+        let blueprint = Arc::new(self.draw(kind.clone(), entry.clone(), profile.clone())?);
+        Ok(Arc::clone(blueprints.entry(kind.clone()).or_insert(blueprint)))
     }
 
-    pub(crate) fn draw(
-        &self,
-        kind: Kind,
-        entry: OperationEntry,
-        profile: Profile,
-        binds_state: bool,
-    ) -> anyhow::Result<Blueprint> {
+    pub(crate) fn draw(&self, kind: Kind, entry: OperationEntry, profile: Profile) -> anyhow::Result<Blueprint> {
         let assets = &self.host.assets;
         let profile = if kind.open { profile.opened() } else { profile };
         let bwrap = assets.bwrap.as_ref().context("there is no bubblewrap")?;
@@ -101,7 +94,6 @@ impl Builder {
             tools: &tools,
             probe: kind.probe,
             open: kind.open,
-            binds_state,
         });
         Ok(Blueprint { bound_paths: bound_paths(&plan), kind, profile, plan, filter })
     }

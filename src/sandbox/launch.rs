@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +25,6 @@ use crate::resources::{Resources, TornDown};
 use crate::usage::{Baseline, Monitor, QuotaWatch};
 use controls::Layer;
 use controls::faults::{Step, checkpoint};
-use policy::Root;
 use policy::admission::Kind;
 use policy::plan::bwrap::{Word, descriptor};
 use protocol::wire::Observed;
@@ -82,18 +80,17 @@ impl Parked {
 }
 
 impl Builder {
-    /// `state` is a run's folder for bubblewrap to bind, where it cannot be attached later.
-    pub fn build(&self, kind: &Kind, state: Option<&Path>) -> Result<Parked, Unbuilt> {
-        let blueprint = self.blueprint(kind, state.is_some()).map_err(|error| Unbuilt { error, torn_down: None })?;
-        self.build_from(blueprint, state)
+    pub fn build(&self, kind: &Kind) -> Result<Parked, Unbuilt> {
+        let blueprint = self.blueprint(kind).map_err(|error| Unbuilt { error, torn_down: None })?;
+        self.build_from(blueprint)
     }
 
-    pub(crate) fn build_from(&self, blueprint: Arc<Blueprint>, state: Option<&Path>) -> Result<Parked, Unbuilt> {
+    pub(crate) fn build_from(&self, blueprint: Arc<Blueprint>) -> Result<Parked, Unbuilt> {
         let mut resources =
             Resources::new(Arc::clone(&self.host)).map_err(|error| Unbuilt { error, torn_down: None })?;
         let stamps = blueprint.stamps();
         let Started { gate, view, pipes, rules, observed, baseline } =
-            match acquire(&mut resources, &blueprint).and_then(|()| start(&mut resources, &blueprint, state)) {
+            match acquire(&mut resources, &blueprint).and_then(|()| start(&mut resources, &blueprint)) {
                 Ok(started) => started,
                 Err(error) => return Err(Unbuilt { error, torn_down: Some(resources.tear_down()) }),
             };
@@ -136,12 +133,12 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
     checkpoint(Step::Cgroup)
 }
 
-fn start(resources: &mut Resources, blueprint: &Blueprint, state: Option<&Path>) -> anyhow::Result<Started> {
+fn start(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<Started> {
     let (gate, their_gate) = Gate::pair()?;
     // bubblewrap keeps its own streams open to the end, so the payload gets others, with GO.
     let (complaints, their_streams) = from_sandbox(None)?;
     let first_descriptors = std::iter::repeat_n(Arc::new(their_streams), 3).chain([Arc::new(their_gate)]);
-    let launch = describe(resources, blueprint, state, first_descriptors)?;
+    let launch = describe(resources, blueprint, first_descriptors)?;
     resources.bwrap = Some(Arc::new(resources.host.spawner.spawn(launch).context("cannot start bubblewrap")?));
 
     let pid = match gate.expect() {
@@ -188,7 +185,6 @@ fn start(resources: &mut Resources, blueprint: &Blueprint, state: Option<&Path>)
 fn describe(
     resources: &Resources,
     blueprint: &Blueprint,
-    state: Option<&Path>,
     first_descriptors: impl Iterator<Item = Arc<OwnedFd>>,
 ) -> anyhow::Result<Launch> {
     let (host, limits) = (&resources.host, &blueprint.profile.limits);
@@ -197,7 +193,6 @@ fn describe(
             Word::Text(text) => text.into(),
             Word::Etc => host.runtimes[&blueprint.profile.runtime].etc.clone(),
             Word::Machine => resources.machine.as_ref().context("there is no /sys to bind")?.path().to_owned(),
-            Word::Root(Root::State) => state.context("there is no state to bind")?.to_owned(),
             Word::Root(root) => resources.workspace.parked_path(&host.workspaces, *root),
         };
         Ok(CString::new(path.into_os_string().into_vec())?)

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Context;
 use policy::Root;
 use policy::plan::access::Access;
-use policy::plan::mounts::{Mount, Source};
+use policy::plan::mounts::Mount;
 use sys::mounts;
 
 use crate::Sandbox;
@@ -14,18 +14,15 @@ use crate::Sandbox;
 /// Mounts the folder so that its one owner on disk appears as this operation's uid, whatever it holds.
 pub fn attach(sandbox: &mut Sandbox, folder: BorrowedFd<'_>) -> anyhow::Result<()> {
     let (view, blueprint) = (&sandbox.view, &sandbox.blueprint);
-    let mut planned = blueprint.plan.layout.mounts.clone();
-    if planned.iter().any(|mount| mount.source == Source::Root(Root::State)) {
-        return Ok(());
-    }
     let mount = Mount::root(Root::State, blueprint.profile.runs_from(Root::State));
-    let tree = mounts::mapped_copy(folder, view.namespace("user")?.as_fd(), mount.noexec);
-    let tree = tree.context("cannot make an idmapped mount of the state")?;
-    mounts::attach(view.namespace("mnt")?.as_fd(), tree.as_fd(), &CString::new(mount.target.as_str())?)?;
+    // Without a uid of its own the operation has the daemon's, which owns the folder.
+    let mapping = sandbox.resources.uid.map(|_| view.namespace("user")).transpose()?;
+    let (namespace, target) = (view.namespace("mnt")?, CString::new(mount.target.as_str())?);
+    mounts::attach(namespace.as_fd(), folder, &target, mapping.as_ref().map(AsFd::as_fd), mount.noexec)
+        .context("cannot mount the state")?;
     if let Some(rules) = &mut sandbox.rules {
         let granted = [Some(Access::Write), (!mount.noexec).then_some(Access::Execute)];
         granted.into_iter().flatten().try_for_each(|access| rules.grant_path(view, &mount.target, access))?;
     }
-    planned.push(mount);
-    view.verify_mounts(&planned)
+    view.verify_mounts(&[&blueprint.plan.layout.mounts[..], &[mount]].concat())
 }

@@ -66,8 +66,8 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<(Errno, bool)>> {
     let limits = ProfileLimits { workspace_output_max_bytes: BYTE_LIMIT_STEP, ..ProfileLimits::default() };
     let default = builder.host.assets.manifest.profile(DEFAULT_PROFILE).context("there is no default profile")?;
     let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false, open: false };
-    let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() }, false)?);
-    let admitted = builder.build_from(blueprint, None).and_then(|parked| parked.admit(limits, false, None));
+    let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() })?);
+    let admitted = builder.build_from(blueprint).and_then(|parked| parked.admit(limits, false, None));
     let (mut sandbox, _) = admitted.map_err(|unbuilt| unbuilt.error)?;
     let pipes = sandbox.pipes.take().context("the sandbox has no pipes")?;
 

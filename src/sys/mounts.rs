@@ -4,8 +4,8 @@ use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
+use super::new_descriptor;
 use super::vfork::{self, Failure, call};
-use super::{checked, new_descriptor};
 
 const ATTR_READ_ONLY: u64 = 0x1;
 const ATTR_NOSUID_NODEV: u64 = 0x2 | 0x4;
@@ -28,21 +28,10 @@ struct MountAttr {
 
 const ATTR_BYTES: usize = size_of::<MountAttr>();
 
-/// Runs `work` in a helper process inside a mount namespace and the user namespace that owns it.
-///
-/// # Safety
-/// As for `vfork::run`.
-unsafe fn inside(namespace: BorrowedFd<'_>, mut work: impl FnMut() -> Result<(), Failure>) -> io::Result<()> {
+/// The user namespace that owns a mount namespace.
+fn owner_of(namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     // SAFETY: the ioctl takes no argument and returns a new descriptor.
-    let owner = unsafe { new_descriptor(libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS)) }?;
-    // SAFETY: setns takes numbers, and the caller's promise covers `work`.
-    unsafe {
-        vfork::run(libc::CLONE_FILES, || {
-            call!("enter the user namespace", libc::SYS_setns, owner.as_raw_fd(), libc::CLONE_NEWUSER);
-            call!("enter the mount namespace", libc::SYS_setns, namespace.as_raw_fd(), libc::CLONE_NEWNS);
-            work()
-        })
-    }
+    unsafe { new_descriptor(libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS)) }
 }
 
 /// Binds the first of each pair in `aliases` on the second, sets `noexec` on each of `paths`, makes the sysctls
@@ -51,10 +40,12 @@ pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString], aliases: &[[CString;
     let noexec = MountAttr { set: ATTR_NOEXEC, ..MountAttr::default() };
     let read_only = MountAttr { set: ATTR_READ_ONLY, ..MountAttr::default() };
     let private = MountAttr { propagation: libc::MS_PRIVATE, ..MountAttr::default() };
-    let (here, nofollow) = (libc::AT_FDCWD, libc::AT_SYMLINK_NOFOLLOW);
+    let (owner, here, nofollow) = (owner_of(namespace)?, libc::AT_FDCWD, libc::AT_SYMLINK_NOFOLLOW);
     // SAFETY: only system calls, on strings and attributes that outlive the helper.
     unsafe {
-        inside(namespace, || {
+        vfork::run(libc::CLONE_FILES, || {
+            call!("enter the user namespace", libc::SYS_setns, owner.as_raw_fd(), libc::CLONE_NEWUSER);
+            call!("enter the mount namespace", libc::SYS_setns, namespace.as_raw_fd(), libc::CLONE_NEWNS);
             let (root, all) = (c"/".as_ptr(), libc::AT_RECURSIVE);
             call!("make mounts private", libc::SYS_mount_setattr, here, root, all, &raw const private, ATTR_BYTES);
             for [path, target] in aliases {
@@ -89,41 +80,43 @@ pub fn harden(namespace: BorrowedFd<'_>, paths: &[CString], aliases: &[[CString;
     }
 }
 
-/// A detached mount of `folder`, whose owners are mapped as in `user_namespace`.
-pub fn mapped_copy(folder: BorrowedFd<'_>, user_namespace: BorrowedFd<'_>, noexec: bool) -> io::Result<OwnedFd> {
-    let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC | libc::AT_EMPTY_PATH;
-    // SAFETY: the path is a C string, and open_tree returns a new descriptor.
-    let tree = unsafe { new_descriptor(libc::syscall(libc::SYS_open_tree, folder.as_raw_fd(), c"".as_ptr(), flags)) }?;
+/// Mounts `folder` at `target` in a sandbox. Root can have its owners mapped as in the user namespace `mapping`.
+pub fn attach(
+    namespace: BorrowedFd<'_>,
+    folder: BorrowedFd<'_>,
+    target: &CStr,
+    mapping: Option<BorrowedFd<'_>>,
+    noexec: bool,
+) -> io::Result<()> {
     let attr = MountAttr {
-        set: ATTR_IDMAP | ATTR_NOSUID_NODEV | if noexec { ATTR_NOEXEC } else { 0 },
+        set: ATTR_NOSUID_NODEV | mapping.map_or(0, |_| ATTR_IDMAP) | if noexec { ATTR_NOEXEC } else { 0 },
         propagation: libc::MS_PRIVATE,
-        user_namespace: user_namespace.as_raw_fd() as u64,
+        user_namespace: mapping.map_or(0, |mapping| mapping.as_raw_fd() as u64),
         ..MountAttr::default()
     };
-    let (fd, path) = (tree.as_raw_fd(), c"".as_ptr());
-    // SAFETY: `attr` is a live value of the size given.
-    checked(unsafe {
-        libc::syscall(libc::SYS_mount_setattr, fd, path, libc::AT_EMPTY_PATH, &raw const attr, ATTR_BYTES)
-    })?;
-    Ok(tree)
-}
-
-/// Puts a detached mount at `target` in a sandbox.
-pub fn attach(namespace: BorrowedFd<'_>, tree: BorrowedFd<'_>, target: &CStr) -> io::Result<()> {
-    let (tree, here) = (tree.as_raw_fd(), libc::AT_FDCWD);
-    // SAFETY: one system call, on C strings that outlive the helper.
+    let (owner, here, itself, empty) = (owner_of(namespace)?, libc::AT_FDCWD, libc::AT_EMPTY_PATH, c"".as_ptr());
+    let (mut source, mut tree, flags) = (folder.as_raw_fd(), -1, OPEN_TREE_CLONE | libc::O_CLOEXEC | itself);
+    // SAFETY: only system calls, on strings and attributes that outlive the helper. It shares our descriptors, so
+    // the one that open_tree returns is ours to close.
     unsafe {
-        inside(namespace, || {
-            call!(
-                "attach the mount",
-                libc::SYS_move_mount,
-                tree,
-                c"".as_ptr(),
-                here,
-                target.as_ptr(),
-                MOVE_MOUNT_F_EMPTY_PATH
-            );
+        let attached = vfork::run(libc::CLONE_FILES, || {
+            if mapping.is_none() {
+                // An ordinary user may only copy a mount of its own namespace. The working folder moves along.
+                call!("enter the user namespace", libc::SYS_setns, owner.as_raw_fd(), libc::CLONE_NEWUSER);
+                call!("enter the folder", libc::SYS_fchdir, source);
+                call!("copy the host's mounts", libc::SYS_unshare, libc::CLONE_NEWNS);
+                source = here;
+            }
+            tree = call!("copy the mount", libc::SYS_open_tree, source, empty, flags);
+            call!("set the mount's options", libc::SYS_mount_setattr, tree, empty, itself, &raw const attr, ATTR_BYTES);
+            if mapping.is_some() {
+                call!("enter the user namespace", libc::SYS_setns, owner.as_raw_fd(), libc::CLONE_NEWUSER);
+            }
+            call!("enter the mount namespace", libc::SYS_setns, namespace.as_raw_fd(), libc::CLONE_NEWNS);
+            call!("attach it", libc::SYS_move_mount, tree, empty, here, target.as_ptr(), MOVE_MOUNT_F_EMPTY_PATH);
             Ok(())
-        })
+        });
+        drop(new_descriptor(tree));
+        attached
     }
 }

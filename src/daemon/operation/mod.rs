@@ -47,13 +47,6 @@ pub struct Job {
     pub booking: Arc<Booking>,
 }
 
-impl Job {
-    /// Without a uid of its own, a sandbox can only get a run's state from bubblewrap, and so starts cold.
-    pub fn can_start_warm(&self, services: &Services) -> bool {
-        self.state.is_none() || services.builder.host.slots.range().is_some()
-    }
-}
-
 /// Runs `job` in `parked`, or in a sandbox built now. The second value holds only descriptors of what has been
 /// removed; dropping it can wait for the disk, so that is left until the caller has its answer.
 pub fn operate(
@@ -124,8 +117,7 @@ fn obtain(
     let admit = || services.store.admit_state(&dispatch.run_key());
     let state = job.state.as_ref().map(|lease| admit().and_then(|()| lease.open(quota))).transpose();
     let state = state.map_err(|error| Unbuilt { error: error.into(), torn_down: None })?;
-    let bound_state = job.state.as_ref().filter(|_| !job.can_start_warm(services)).map(StateLease::path);
-    let parked = parked.map_or_else(|| services.builder.build(&job.admitted.kind, bound_state.as_deref()), Ok)?;
+    let parked = parked.map_or_else(|| services.builder.build(&job.admitted.kind), Ok)?;
     timings.finished(Phase::Build);
     parked.admit(limits, dispatch.operation.exec().and_then(|args| args.limits?.stack_bytes).is_some(), state)
 }

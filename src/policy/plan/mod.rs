@@ -55,8 +55,6 @@ pub struct Inputs<'a> {
     pub probe: bool,
     /// Whether any program may start.
     pub open: bool,
-    /// Whether bubblewrap binds the run's state, because the supervisor cannot attach it later.
-    pub binds_state: bool,
 }
 
 /// All that is known of a sandbox before its request.

@@ -79,7 +79,8 @@ impl Layout {
         for root in Root::ALL.into_iter().filter(|root| *root == Root::Input || inputs.entry.writable.contains(root)) {
             let mount = Mount::root(root, spawns && inputs.profile.runs_from(root));
             match root {
-                Root::State if !inputs.binds_state => layout.folders.push(mount.target),
+                // It belongs to a run, so the supervisor attaches it once there is a request.
+                Root::State => layout.folders.push(mount.target),
                 Root::Tmp => layout.add_tmp(mount),
                 _ => layout.mounts.push(mount),
             }

@@ -70,7 +70,6 @@ fn plan(written: &Value) -> Option<Plan> {
         },
         probe: false,
         open: false,
-        binds_state: true,
     }))
 }
 

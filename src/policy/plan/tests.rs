@@ -11,7 +11,6 @@ struct Policy {
     tools: Tools,
     probe: bool,
     open: bool,
-    binds_state: bool,
     network: Network,
     narrowed: ProfileLimits,
     state: bool,
@@ -49,25 +48,15 @@ impl Policy {
             probe: false,
             open: false,
             allows_all: false,
-            binds_state: false,
             network: Network::Off,
             state: false,
         }
     }
 
     fn plan(&self) -> Plan {
-        let Self { entry, profile, runtime, resolved, tools, probe, binds_state, .. } = self;
+        let Self { entry, profile, runtime, resolved, tools, probe, .. } = self;
         let profile = &if self.open { profile.clone().opened() } else { profile.clone() };
-        Plan::new(&Inputs {
-            entry,
-            profile,
-            runtime,
-            resolved,
-            tools,
-            probe: *probe,
-            open: self.open,
-            binds_state: *binds_state,
-        })
+        Plan::new(&Inputs { entry, profile, runtime, resolved, tools, probe: *probe, open: self.open })
     }
 
     fn hash(&self) -> Digest {
@@ -99,10 +88,7 @@ fn each_profiles_argv_is_pinned() {
     cases.extend(
         ["artifact_read", "artifact_write"].map(|operation| (operation, Policy::built_in(operation, "default"))),
     );
-    cases.push((
-        "default+probe+bound-state",
-        Policy { probe: true, binds_state: true, ..Policy::built_in("exec_argv", "default") },
-    ));
+    cases.push(("default+probe", Policy { probe: true, ..Policy::built_in("exec_argv", "default") }));
     cases.push(("default+open", Policy { open: true, ..Policy::built_in("exec_argv", "default") }));
     for (name, policy) in cases {
         insta::assert_snapshot!(name, policy.render());
