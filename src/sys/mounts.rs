@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use super::new_descriptor;
-use super::vfork::{self, Failure, call};
+use super::vfork::{self, call};
 
 const ATTR_READ_ONLY: u64 = 0x1;
 const ATTR_NOSUID_NODEV: u64 = 0x2 | 0x4;
