@@ -10,7 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::answers::Answer;
 use super::capacity::Turn;
 use super::disk_admission::Berth;
-use super::registry::{Live, Registered};
+use super::registry::{Known, Live, Registered};
 use super::{Daemon, to_json};
 use crate::evidence::{Outcome, Subject};
 use crate::metrics::{Phase, Timings};
@@ -50,7 +50,13 @@ impl Daemon {
         let admit = || self.admit(dispatch, is_streamed, are_assets_intact);
         let registered = self.registry.register(&dispatch.key(), &submitted.hash, Instant::now(), admit)?;
         let (live, ticket) = match registered {
-            Registered::Repeat(known) => return self.answer_again(known).await,
+            Registered::Repeat(known) => {
+                // A client stages its input anew for each attempt.
+                if matches!(known, Known::Finished(..)) {
+                    self.remove_staged(dispatch);
+                }
+                return self.answer_again(known).await;
+            }
             Registered::New(live, ticket) => (live, ticket),
         };
         let answer = Answer { spool: Arc::clone(&live.spool), waiting: None };
@@ -177,12 +183,16 @@ impl Daemon {
         tokio::task::spawn_blocking(move || self.publish(&live, &submitted, verdict.into(), timings));
     }
 
+    fn remove_staged(&self, dispatch: &Dispatch) {
+        let (store, key) = (Arc::clone(&self.services.store), dispatch.key());
+        tokio::task::spawn_blocking(move || store.remove_staged(&key));
+    }
+
     fn publish(&self, live: &Live, submitted: &Submitted, mut outcome: Outcome, mut timings: Timings) {
         live.handle.seal();
         if outcome.launched.is_none() {
             // Any other operation has removed them before it stored its outputs.
-            let (store, key) = (Arc::clone(&self.services.store), submitted.dispatch.key());
-            tokio::task::spawn_blocking(move || store.remove_staged(&key));
+            self.remove_staged(&submitted.dispatch);
         }
         if let Some(cause) = live.spool.refusal() {
             outcome.note(Verdict::new(Reason::StoreFull, format!("the streamed output could not be kept: {cause}")));

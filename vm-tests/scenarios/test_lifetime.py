@@ -57,8 +57,10 @@ class Staging(Scenario):
         def cat(name, **fields):
             return exec_argv(["cat"], run=run, id=name, **{"stdinFrom": f".staged/{name}"} | fields)
 
-        self.run_ok(cat("ok"), stdout="x")
+        self.run_ok(first := cat("ok"), stdout="x")
         self.assertEqual(usage(api, run)["files"], 2)
+        put(api, run, "artifacts/.staged/ok?stagedFor=ok")
+        self.assert_ok(api.run(first), stdout="x")
         self.assert_result(api.run(cat("other", stdinFrom=".staged/denied")), status="denied")
         self.assert_result(api.run(cat("denied", profile="typo")), reason="unknown_profile")
         self.assert_result(api.run(cat("incomplete", inputs=["typo"])), status="denied")
