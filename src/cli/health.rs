@@ -15,6 +15,7 @@ use super::serve::ConfigArgs;
 use super::service::{block_on, note, print, print_json};
 use client::transport::{Endpoint, Transport, read_whole, whole};
 use config::Config;
+use protocol::routes;
 use protocol::wire::{ErrorBody, Health, Readiness};
 
 const ANSWER_MAX_BYTES: usize = 1 << 20;
@@ -63,7 +64,7 @@ pub fn is_vacant(socket: &Path) -> bool {
 
 async fn ask(socket: &Path) -> anyhow::Result<Health> {
     let transport = Transport::new(Endpoint::Unix(socket.to_owned()), None, None).map_err(anyhow::Error::msg)?;
-    let response = transport.send(transport.request(Method::GET, "/v1/sandbox/health"), whole("")).await?;
+    let response = transport.send(transport.request(Method::GET, routes::HEALTH), whole("")).await?;
     let body = read_whole(response.into_body(), ANSWER_MAX_BYTES).await?;
     let refusal = |error| serde_json::from_slice(&body).map_or(anyhow!("{error}"), |body: ErrorBody| body.error.into());
     serde_json::from_slice(&body).map_err(refusal)

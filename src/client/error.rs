@@ -75,7 +75,7 @@ impl Error {
             Status::Denied => Self::Denied,
             Status::Timeout => Self::Timeout,
             Status::Cancelled => Self::Cancelled,
-            Status::Error => Self::Failed,
+            _ => Self::Failed,
         };
         Err(variant(Box::new(outcome)))
     }

@@ -74,8 +74,9 @@ impl Files {
 
     /// Files, folders and symlinks: all of them, or those at and beneath one path.
     pub async fn entries(&self, path: Option<&str>) -> Result<ArtifactList, Error> {
-        let path = path.map(str::parse::<ArtifactPath>).transpose().map_err(Error::invalid("path"))?;
-        self.entries_with(ListOptions { path, ..ListOptions::default() }).await
+        let mut options = ListOptions::default();
+        options.path = path.map(str::parse::<ArtifactPath>).transpose().map_err(Error::invalid("path"))?;
+        self.entries_with(options).await
     }
 
     /// Like `entries`. A state is listed much faster without hashes.
@@ -97,7 +98,8 @@ impl Files {
         length: Option<u64>,
         executable: bool,
     ) -> Result<Artifact, Error> {
-        let options = UploadOptions { executable: executable.then_some(true), ..UploadOptions::default() };
+        let mut options = UploadOptions::default();
+        options.executable = executable.then_some(true);
         self.upload_with(path, reader, length, options).await
     }
 

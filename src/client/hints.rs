@@ -81,7 +81,7 @@ fn killed_processes(result: &OperationResult) -> Option<String> {
     Some(say("killed", &[&count]))
 }
 
-fn skipped(Skipped { path, reason, message }: &Skipped) -> String {
+fn skipped(Skipped { path, reason, message, .. }: &Skipped) -> String {
     let text = match path.as_str() {
         "" => message.clone(),
         path => say("skipped", &[&path, reason, message]),

@@ -15,6 +15,9 @@
 //! A client sends a dispatch again only while a busy service has not accepted it. After an [`Error::Transport`],
 //! sending the same [`Dispatch`] again is safe for as long as the service remembers it.
 
+// Without the protocol's `server` feature its types are non-exhaustive: no struct literal, no closed `match`.
+#![allow(clippy::field_reassign_with_default)]
+
 mod builder;
 mod error;
 mod files;
@@ -68,12 +71,13 @@ pub use transport::TransportError;
 pub use {hints::respell, overflow::overflow_of, run::normal_path};
 
 use overflow::Overflow;
+use protocol::routes;
 use protocol::verify::{self, Expected, ReceivedHashes};
 use protocol::wire::{
     ApiError, ArtifactPath, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Digest, Dispatch, Health, Input,
     Keys, ManifestView, NDJSON, OpId, OpKey, OpState, OpStatus, Operation, OperationResult, RunKey, Stream, Submitted,
 };
-use transport::{Transport, read_whole, run_route, whole};
+use transport::{Transport, read_whole, whole};
 
 /// The largest inline output, written with JSON's longest escapes, and a full run's list of files.
 const ANSWER_MAX_BYTES: usize = 512 << 20;
@@ -146,20 +150,21 @@ impl Client {
     /// Safe to repeat. A cancel that arrives before its dispatch is remembered for a minute.
     pub async fn cancel(&self, op: &OpKey) -> Result<CancelState, Error> {
         self.0.turns.cancel(op);
-        let scope = CancelScope { org_id: Some(op.run.org.clone()), run_id: Some(op.run.run.clone()) };
+        let mut scope = CancelScope::default();
+        (scope.org_id, scope.run_id) = (Some(op.run.org.clone()), Some(op.run.run.clone()));
         self.cancel_within(&op.id, &scope).await
     }
 
     #[doc(hidden)]
     pub async fn cancel_within(&self, id: &OpId, scope: &CancelScope) -> Result<CancelState, Error> {
-        let request = self.request(Method::POST, &format!("/v1/sandbox/ops/{id}/cancel"));
+        let request = self.request(Method::POST, &routes::cancel(id));
         let response =
             self.send(request.header(header::CONTENT_TYPE, "application/json"), whole(to_json(scope))).await?;
         Ok(typed::<CancelAnswer>(response).await?.state)
     }
 
     pub async fn progress(&self, op: &OpKey) -> Result<Progress, Error> {
-        let status: OpStatus = self.get(&format!("{}/ops/{}", run_route(&op.run), op.id)).await?;
+        let status: OpStatus = self.get(&routes::progress(op)).await?;
         let Some(raw) = status.result else { return Ok(Progress { state: status.state, outcome: None }) };
         let result = self.verify(&raw, Expected::default()).await?;
         if (&result.id, &result.org_id, &result.run_id) != (&op.id, &op.run.org, &op.run.run) {
@@ -171,18 +176,18 @@ impl Client {
 
     /// A NO_GO is an answer, not an error.
     pub async fn health(&self) -> Result<Health, Error> {
-        let response = self.0.transport.send(self.request(Method::GET, "/v1/sandbox/health"), whole("")).await?;
+        let response = self.0.transport.send(self.request(Method::GET, routes::HEALTH), whole("")).await?;
         let (status, answer) = read_json(response).await?;
         serde_json::from_value(answer.clone()).map_err(|_| refusal(status, &answer))
     }
 
     pub async fn manifest(&self) -> Result<ManifestView, Error> {
-        self.get("/v1/sandbox/manifest").await
+        self.get(routes::MANIFEST).await
     }
 
     /// The keys that the service lists, which need not be the ones that this client trusts.
     pub async fn keys(&self) -> Result<Keys, Error> {
-        self.get("/v1/sandbox/keys").await
+        self.get(routes::KEYS).await
     }
 
     fn files_of(&self, dispatch: &Dispatch) -> Files {
@@ -201,7 +206,9 @@ impl Client {
         self.files_of(dispatch).staged_for(dispatch.id.clone()).write(&path, stdin.into_owned()).await?;
         let mut args = args.clone();
         (args.stdin, args.stdin_encoding, args.stdin_from) = (None, None, Some(Input::Path(path)));
-        Ok(to_json(&Dispatch { operation: Operation::from(args), ..dispatch.clone() }))
+        let mut staged = dispatch.clone();
+        staged.operation = Operation::from(args);
+        Ok(to_json(&staged))
     }
 
     async fn exchange(&self, body: Vec<u8>) -> Result<(Submitted, OperationResult, Value), Error> {
@@ -218,7 +225,7 @@ impl Client {
             trust.verifier(self).await?;
         }
         loop {
-            let request = self.request(Method::POST, "/v1/sandbox/ops");
+            let request = self.request(Method::POST, routes::OPS);
             let request = request.header(header::CONTENT_TYPE, "application/json").header(header::ACCEPT, accept);
             let response = self.0.transport.send(request, whole(body.clone())).await?;
             // A limit that waiting does not lift, such as a full store, comes without this header.

@@ -1,6 +1,7 @@
 //! The lists of stored runs and of operations.
 
 use super::{Client, Error};
+use protocol::routes;
 use protocol::wire::{OpList, OpListOptions, OrgId, RunList, RunListOptions};
 
 fn with_query(route: &str, options: &impl serde::Serialize) -> String {
@@ -10,9 +11,10 @@ fn with_query(route: &str, options: &impl serde::Serialize) -> String {
 impl Client {
     /// Every run that holds something. Without `org`: those of all orgs, or at a gateway those of the token's.
     pub async fn runs(&self, org: Option<&OrgId>) -> Result<RunList, Error> {
-        let (mut all, mut options) = (RunList::default(), RunListOptions { org: org.cloned(), ..Default::default() });
+        let (mut all, mut options) = (RunList::default(), RunListOptions::default());
+        options.org = org.cloned();
         loop {
-            let page: RunList = self.get(&with_query("/v1/sandbox/runs", &options)).await?;
+            let page: RunList = self.get(&with_query(routes::RUNS, &options)).await?;
             all.runs.extend(page.runs);
             all.unreachable_hosts.extend(page.unreachable_hosts);
             match page.next {
@@ -28,6 +30,8 @@ impl Client {
 
     /// The operations that are queued or running, and recent failures. `org` is as for [`Client::runs`].
     pub async fn operations(&self, org: Option<&OrgId>) -> Result<OpList, Error> {
-        self.get(&with_query("/v1/sandbox/ops", &OpListOptions { org: org.cloned() })).await
+        let mut options = OpListOptions::default();
+        options.org = org.cloned();
+        self.get(&with_query(routes::OPS, &options)).await
     }
 }

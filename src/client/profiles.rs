@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Client, Error};
+use protocol::routes;
 use protocol::wire::ProfileView;
 
 /// How long a manifest is used to resolve names before it is fetched again.
@@ -29,7 +30,7 @@ impl Client {
         let mut held = self.0.profiles.lock().await;
         let Profiles { profiles, parsed, .. } = match &mut *held {
             Some(recent) if recent.fetched.elapsed() < LIFETIME => recent,
-            stale => stale.insert(self.get("/v1/sandbox/manifest").await?),
+            stale => stale.insert(self.get(routes::MANIFEST).await?),
         };
         if let Some(raw) = profiles.get(name).filter(|_| !parsed.contains_key(name)) {
             let view = serde_json::from_str(raw.get()).map_err(|error| Error::Protocol(error.to_string()))?;

@@ -6,8 +6,9 @@ use http::{Method, header};
 use serde_json::Value;
 
 use super::hints::{advice::ADVICE, find_approved};
-use super::transport::{run_route, whole};
+use super::transport::whole;
 use super::{Client, Error, Files, Outcome, fresh_name, to_json, typed};
+use protocol::routes;
 use protocol::wire::{
     BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OnOutputCap, OpKey, Operation, ProfileView, RunExpiry,
     RunKey, RunUsage, SandboxPath,
@@ -47,8 +48,10 @@ impl Run {
 
     /// Sets the run's expiry now, or with `None` clears it. Later dispatches and uploads leave it as it is.
     pub async fn set_expiry(&mut self, after: Option<Duration>) -> Result<(), Error> {
-        let request = self.client.request(Method::PUT, &(run_route(&self.key) + "/expiry"));
-        let body = whole(to_json(&RunExpiry { seconds: after.map(whole_seconds) }));
+        let request = self.client.request(Method::PUT, &routes::of_run(routes::EXPIRY, &self.key));
+        let mut expiry = RunExpiry::default();
+        expiry.seconds = after.map(whole_seconds);
+        let body = whole(to_json(&expiry));
         typed::<Value>(self.client.send(request.header(header::CONTENT_TYPE, "application/json"), body).await?).await?;
         self.expire_seconds = None;
         Ok(())
@@ -64,22 +67,22 @@ impl Run {
 
     /// The store that takes outputs and gives inputs.
     pub fn files(&self) -> Files {
-        Files::new(self.client.clone(), run_route(&self.key) + "/artifacts", self.expire_seconds)
+        Files::new(self.client.clone(), routes::of_run(routes::ARTIFACTS, &self.key), self.expire_seconds)
     }
 
     /// The lasting folder that an operation with `state` sees at `/workspace/state`.
     pub fn state(&self) -> Files {
-        Files::new(self.client.clone(), run_route(&self.key) + "/state", self.expire_seconds)
+        Files::new(self.client.clone(), routes::of_run(routes::STATE, &self.key), self.expire_seconds)
     }
 
     /// How much its artifacts, logs and state hold together.
     pub async fn usage(&self) -> Result<RunUsage, Error> {
-        self.client.get(&(run_route(&self.key) + "/usage")).await
+        self.client.get(&routes::of_run(routes::USAGE, &self.key)).await
     }
 
     /// Removes all that the run holds.
     pub async fn delete(&self) -> Result<(), Error> {
-        self.client.delete(&run_route(&self.key)).await
+        self.client.delete(&routes::of_run(routes::RUN, &self.key)).await
     }
 
     /// Runs a program under the default profile, and allows it no other.
@@ -90,10 +93,9 @@ impl Run {
     /// A dispatch in this run with a fresh id, no network and no allowed executable.
     pub fn new_dispatch(&self, operation: impl Into<Operation>) -> Dispatch {
         let id = fresh_name("op").parse().expect("a fresh name is an id");
-        Dispatch {
-            run_expire_seconds: self.expire_seconds,
-            ..Dispatch::new(OpKey::new(self.key.clone(), id), operation)
-        }
+        let mut dispatch = Dispatch::new(OpKey::new(self.key.clone(), id), operation);
+        dispatch.run_expire_seconds = self.expire_seconds;
+        dispatch
     }
 
     /// A dispatch for a program, with names resolved to exact paths. Adjust it, then dispatch or stream it.
@@ -119,15 +121,18 @@ impl Run {
         args.on_output_cap.get_or_insert(OnOutputCap::Store);
         allowed.sort();
         allowed.dedup();
-        Ok(Dispatch { allowed_executables: allowed, ..self.new_dispatch(args) })
+        let mut dispatch = self.new_dispatch(args);
+        dispatch.allowed_executables = allowed;
+        Ok(dispatch)
     }
 
     /// A dispatch for a browser's steps, through the proxy, that allows the profile's browser.
     pub async fn prepare_browser(&self, args: BrowserArgs) -> Result<Dispatch, Error> {
-        let dispatch = self.new_dispatch(Operation::BrowserAction(args));
+        let mut dispatch = self.new_dispatch(Operation::BrowserAction(args));
         let profile = self.client.recent_profile(dispatch.operation.profile()).await?;
         let browser = profile.and_then(|profile| profile.browser.clone());
-        Ok(Dispatch { network: Network::ProxyOnly, allowed_executables: browser.into_iter().collect(), ..dispatch })
+        (dispatch.network, dispatch.allowed_executables) = (Network::ProxyOnly, browser.into_iter().collect());
+        Ok(dispatch)
     }
 }
 

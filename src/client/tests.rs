@@ -22,7 +22,7 @@ fn signed(patch: Value) -> Value {
 /// A client of a server that gives every request this answer.
 async fn answered(status: u16, kind: &'static str, body: String) -> (Client, tempfile::TempDir) {
     let answer = async move || (StatusCode::from_u16(status).unwrap(), [("content-type", kind)], body).into_response();
-    served(Router::new().route("/v1/sandbox/ops", post(answer.clone())).fallback(get(answer))).await
+    served(Router::new().route(routes::OPS, post(answer.clone())).fallback(get(answer))).await
 }
 
 async fn served(router: Router) -> (Client, tempfile::TempDir) {
@@ -77,7 +77,7 @@ async fn output_past_the_cap_is_fetched_checked_and_then_removed() {
     let (read, removed) = (stored.clone(), stored.clone());
     let gone = (StatusCode::NOT_FOUND, json!({"error": ApiError::new(ErrorCode::NotFound, "")}).to_string());
     let file = get(async move || read.lock().clone().ok_or(gone)).delete(async move || *removed.lock() = None);
-    let router = Router::new().route("/v1/sandbox/ops", post(async move || result.to_string())).fallback(file);
+    let router = Router::new().route(routes::OPS, post(async move || result.to_string())).fallback(file);
     let (client, _folder) = served(router).await;
     let asked = Dispatch::parse(asked.to_string().as_bytes()).unwrap().dispatch;
     assert!(matches!(client.dispatch(&asked).await, Err(Error::Protocol(_))));

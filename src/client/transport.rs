@@ -15,7 +15,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 #[doc(hidden)]
 pub use reqwest::Body;
 
-use protocol::wire::{ArtifactPath, RunKey};
+use protocol::wire::ArtifactPath;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' default of ten seconds, so that a request does not meet a closing connection.
@@ -34,12 +34,6 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
 #[doc(hidden)]
 pub fn streamed<E: Into<BoxError> + 'static>(pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static) -> Body {
     Body::wrap_stream(pieces)
-}
-
-/// `/v1/sandbox/runs/{org}/{run}`.
-#[doc(hidden)]
-pub fn run_route(run: &RunKey) -> String {
-    format!("/v1/sandbox/runs/{}/{}", run.org, run.run)
 }
 
 /// A file's path as a part of a route.

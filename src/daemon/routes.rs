@@ -17,6 +17,7 @@ use serde_json::json;
 
 use super::registry::Known;
 use super::{Daemon, disk_admission, files, listings, to_json};
+use protocol::routes;
 use protocol::wire::{
     self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, OpId, OpKey, OpState,
 };
@@ -34,15 +35,15 @@ type Shared = State<Arc<Daemon>>;
 
 pub fn router(daemon: &Arc<Daemon>) -> Router {
     let own = Router::new()
-        .route("/v1/sandbox/ops", post(dispatch).get(listings::operations))
-        .route("/v1/sandbox/runs", get(listings::runs))
-        .route("/v1/sandbox/ops/{id}/cancel", post(cancel))
-        .route("/v1/sandbox/runs/{org}/{run}/ops/{id}", get(progress))
-        .route("/v1/sandbox/health", get(health))
-        .route("/v1/sandbox/manifest", get(manifest))
-        .route("/v1/sandbox/keys", get(async |State(daemon): Shared| Json(daemon.keys.clone())))
-        .route("/v1/sandbox/openapi.json", get(async || Json(protocol::wire::openapi())))
-        .route("/metrics", get(render_metrics));
+        .route(routes::OPS, post(dispatch).get(listings::operations))
+        .route(routes::RUNS, get(listings::runs))
+        .route(routes::CANCEL, post(cancel))
+        .route(routes::PROGRESS, get(progress))
+        .route(routes::HEALTH, get(health))
+        .route(routes::MANIFEST, get(manifest))
+        .route(routes::KEYS, get(async |State(daemon): Shared| Json(daemon.keys.clone())))
+        .route(routes::OPENAPI, get(async || Json(protocol::wire::openapi())))
+        .route(routes::METRICS, get(render_metrics));
     server::with_fallbacks(
         own.with_state(Arc::clone(daemon))
             .merge(files::routes(Arc::clone(&daemon.services.store), Arc::clone(&daemon.results))),

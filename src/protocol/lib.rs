@@ -1,4 +1,5 @@
 //! What callers send and receive, and the check of a result. No I/O.
 
+pub mod routes;
 pub mod verify;
 pub mod wire;

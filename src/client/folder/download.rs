@@ -172,7 +172,7 @@ fn finish_nodes(target: &Target, nodes: &[(Node, Place)]) -> Vec<Error> {
     let finish = |(node, place): &(Node, Place)| {
         let finished = match node.kind {
             NodeKind::Folder => target.finish_folder(&place.path, node.attributes),
-            NodeKind::Symlink => target.link(&place.path, &local(node.target.as_deref()?), node.attributes),
+            _ => target.link(&place.path, &local(node.target.as_deref()?), node.attributes),
         };
         Some(place.failed(finished.err()?))
     };

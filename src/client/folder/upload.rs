@@ -70,12 +70,11 @@ impl Entry {
 
     fn options(&self) -> UploadOptions {
         let modified = self.found.mtime().saturating_mul(1_000_000_000).saturating_add(self.found.mtime_nsec());
-        UploadOptions {
-            kind: self.kind(),
-            mode: (!self.found.is_symlink()).then_some(self.found.mode() & 0o777),
-            modified_ns: Some(Nanoseconds(modified)),
-            ..UploadOptions::default()
-        }
+        let mut options = UploadOptions::default();
+        options.kind = self.kind();
+        options.mode = (!self.found.is_symlink()).then_some(self.found.mode() & 0o777);
+        options.modified_ns = Some(Nanoseconds(modified));
+        options
     }
 
     fn failed(&self, verb: &str, error: impl Into<Error>) -> Error {

@@ -22,11 +22,11 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
 use super::results::Results;
+use protocol::routes;
 use protocol::wire::{ApiError, Artifact, ErrorCode, RunExpiry, RunKey, RunUsage};
 use server::{Params, read_body};
 use store::{Store, StoreError};
 
-const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 const PIECE_BYTES: usize = 256 << 10;
 /// A transfer that makes no progress for this long is given up.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -64,13 +64,13 @@ pub fn routes(store: Arc<Store>, results: Arc<Results>) -> Router {
     let state = Files { is_state: true, ..artifacts.clone() };
     let one_file = || get(download).put(upload::upload).delete(remove);
     Router::new()
-        .route(RUN, delete(remove_run).with_state(artifacts.clone()))
-        .route(&format!("{RUN}/artifacts"), get(list::artifacts).with_state(artifacts.clone()))
-        .route(&format!("{RUN}/artifacts/{{*path}}"), one_file().with_state(artifacts.clone()))
-        .route(&format!("{RUN}/expiry"), put(set_expiry).with_state(artifacts.clone()))
-        .route(&format!("{RUN}/usage"), get(usage).with_state(artifacts))
-        .route(&format!("{RUN}/state"), get(list::state).with_state(state.clone()))
-        .route(&format!("{RUN}/state/{{*path}}"), one_file().with_state(state))
+        .route(routes::RUN, delete(remove_run).with_state(artifacts.clone()))
+        .route(routes::ARTIFACTS, get(list::artifacts).with_state(artifacts.clone()))
+        .route(routes::ARTIFACT, one_file().with_state(artifacts.clone()))
+        .route(routes::EXPIRY, put(set_expiry).with_state(artifacts.clone()))
+        .route(routes::USAGE, get(usage).with_state(artifacts))
+        .route(routes::STATE, get(list::state).with_state(state.clone()))
+        .route(routes::STATE_FILE, one_file().with_state(state))
 }
 
 impl Files {

@@ -5,16 +5,22 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 use super::{ListOptions, NDJSON, RUNS_PAGE_MAX, UploadOptions, protocol_schema};
+use crate::routes;
 
 const JSON: &str = "application/json";
 const BYTES: &str = "application/octet-stream";
-const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
 
 /// What `GET /v1/sandbox/openapi.json` answers.
 pub fn openapi() -> Value {
     let mut paths = json!({});
-    for (method, path, operation) in
-        [operation_routes(), file_routes("artifacts"), file_routes("state"), list_routes(), other_routes()].concat()
+    for (method, path, operation) in [
+        operation_routes(),
+        file_routes(routes::ARTIFACTS, routes::ARTIFACT),
+        file_routes(routes::STATE, routes::STATE_FILE),
+        list_routes(),
+        other_routes(),
+    ]
+    .concat()
     {
         paths[&path]["parameters"] = path.split(['{', '}']).skip(1).step_by(2).map(path_parameter).collect();
         paths[&path][method] = operation;
@@ -69,13 +75,13 @@ fn query_parameters<T: JsonSchema>() -> Value {
     fields.map(|(name, schema)| json!({"name": name, "in": "query", "schema": schema})).collect()
 }
 
-fn route(method: &'static str, path: impl Into<String>, id: &str, summary: &str, content: Value) -> Route {
+fn route(method: &'static str, path: &str, id: &str, summary: &str, content: Value) -> Route {
     let refusal = "A refusal. A gateway answers so for every status but `ok`, and adds the result if it verified";
     let responses = json!({
         "200": {"description": "Success", "content": content},
         "default": {"description": refusal, "content": body("ErrorBody")},
     });
-    (method, path.into(), json!({"operationId": id, "summary": summary, "responses": responses}))
+    (method, path.replace("{*", "{"), json!({"operationId": id, "summary": summary, "responses": responses}))
 }
 
 fn with(mut route: Route, key: &str, value: Value) -> Route {
@@ -86,23 +92,27 @@ fn with(mut route: Route, key: &str, value: Value) -> Route {
 fn operation_routes() -> Vec<Route> {
     let answers = json!({JSON: schema("OperationResult"), NDJSON: schema("StreamLine")});
     let summary = "Run one operation; with `Accept: application/x-ndjson`, stream its output as one JSON value a line";
-    let dispatch = route("post", "/v1/sandbox/ops", "dispatch", summary, answers);
-    let cancel = route("post", "/v1/sandbox/ops/{id}/cancel", "cancel", "End an operation", body("CancelAnswer"));
+    let dispatch = route("post", routes::OPS, "dispatch", summary, answers);
+    let cancel = route("post", routes::CANCEL, "cancel", "End an operation", body("CancelAnswer"));
     vec![
         with(dispatch, "requestBody", json!({"required": true, "content": body("Dispatch")})),
         with(cancel, "requestBody", json!({"content": body("CancelScope")})),
-        route("get", format!("{RUN}/ops/{{id}}"), "progress", "Where an operation stands", body("OpStatus")),
+        route("get", routes::PROGRESS, "progress", "Where an operation stands", body("OpStatus")),
     ]
 }
 
-fn file_routes(folder: &str) -> Vec<Route> {
-    let (file, of) = (&format!("{RUN}/{folder}/{{path}}"), format!("of the run's {folder}"));
-    let name = |verb: &str| format!("{verb}{}", if folder == "state" { "StateFile" } else { "Artifact" });
+fn file_routes(folder: &str, file: &str) -> Vec<Route> {
+    let (noun, of) = if folder == routes::STATE {
+        ("StateFile", "of the run's state")
+    } else {
+        ("Artifact", "of the run's artifacts")
+    };
+    let name = |verb: &str| format!("{verb}{noun}");
     let bytes = json!({BYTES: {"schema": {"type": "string", "format": "binary"}}});
     let stored = json!({JSON: {"schema": {"anyOf": [schema("Artifact")["schema"], schema("Node")["schema"]]}}});
     let put = route("put", file, &name("put"), &format!("Store one file, folder or symlink {of}"), stored);
     let put = with(put, "requestBody", json!({"content": bytes}));
-    let (folder, summary) = (format!("{RUN}/{folder}"), format!("The entries {of}"));
+    let summary = format!("The entries {of}");
     let list = route("get", folder, &(name("list") + "s"), &summary, body("ArtifactList"));
     let mut get = route("get", file, &name("get"), &format!("Fetch one file {of}"), bytes);
     get.2["responses"]["200"]["headers"] = json!({"ETag": {"description": "Its hash", "schema": {"type": "string"}}});
@@ -118,9 +128,9 @@ fn list_routes() -> Vec<Route> {
     let query = |name: &str, schema: Value| json!({"name": name, "in": "query", "schema": schema});
     let org = query("org", schema("OrgId")["schema"].take());
     let limit = query("limit", json!({"type": "integer", "minimum": 1, "maximum": RUNS_PAGE_MAX}));
-    let runs = route("get", "/v1/sandbox/runs", "listRuns", "The runs that hold something", body("RunList"));
+    let runs = route("get", routes::RUNS, "listRuns", "The runs that hold something", body("RunList"));
     let summary = "The queued and running operations, and recent failures";
-    let operations = route("get", "/v1/sandbox/ops", "listOperations", summary, body("OpList"));
+    let operations = route("get", routes::OPS, "listOperations", summary, body("OpList"));
     vec![
         with(runs, "parameters", json!([org, query("after", json!({"type": "string"})), limit])),
         with(operations, "parameters", json!([org])),
@@ -128,23 +138,23 @@ fn list_routes() -> Vec<Route> {
 }
 
 fn other_routes() -> Vec<Route> {
-    let mut health = route("get", "/v1/sandbox/health", "health", "Whether the host is ready", body("Health"));
+    let mut health = route("get", routes::HEALTH, "health", "Whether the host is ready", body("Health"));
     let unready = json!({"anyOf": [schema("Health")["schema"], schema("ErrorBody")["schema"]]});
     health.2["responses"]["503"] = json!({"description": "NO_GO", "content": {JSON: {"schema": unready}}});
-    let events = route("get", format!("{RUN}/events"), "events", "Gateway only: the run's ledger events", any_object());
+    let events = route("get", routes::EVENTS, "events", "Gateway only: the run's ledger events", any_object());
     let paging = ["after", "limit"].map(|name| json!({"name": name, "in": "query", "schema": {"type": "integer"}}));
-    let expiry = route("put", format!("{RUN}/expiry"), "setExpiry", "Set or clear the run's expiry", any_object());
+    let expiry = route("put", routes::EXPIRY, "setExpiry", "Set or clear the run's expiry", any_object());
     let text = json!({"text/plain": {"schema": {"type": "string"}}});
     vec![
         health,
-        route("get", "/v1/sandbox/manifest", "manifest", "The manifest and its profiles", body("ManifestView")),
-        route("get", "/v1/sandbox/keys", "keys", "The public keys that sign results", body("Keys")),
-        route("get", "/v1/sandbox/openapi.json", "openapi", "This document", any_object()),
-        route("get", format!("{RUN}/usage"), "usage", "How much the run holds", body("RunUsage")),
+        route("get", routes::MANIFEST, "manifest", "The manifest and its profiles", body("ManifestView")),
+        route("get", routes::KEYS, "keys", "The public keys that sign results", body("Keys")),
+        route("get", routes::OPENAPI, "openapi", "This document", any_object()),
+        route("get", routes::USAGE, "usage", "How much the run holds", body("RunUsage")),
         with(expiry, "requestBody", json!({"required": true, "content": body("RunExpiry")})),
-        route("delete", RUN, "deleteRun", "Remove all that the run holds", any_object()),
+        route("delete", routes::RUN, "deleteRun", "Remove all that the run holds", any_object()),
         with(events, "parameters", json!(paging)),
-        route("get", "/metrics", "metrics", "Prometheus metrics", text),
+        route("get", routes::METRICS, "metrics", "Prometheus metrics", text),
     ]
 }
 

@@ -12,22 +12,11 @@ use axum::routing::{MethodRouter, delete, get, put};
 use axum::{Router, handler::Handler};
 use http_body_util::BodyExt;
 
-use client::transport::{self, escaped, run_route};
+use client::transport::{self, escaped};
+use protocol::routes;
+pub use protocol::routes::{HOST, OPS, RUNS};
 use protocol::wire::{ApiError, ArtifactPath, Dispatch, ErrorCode, RunKey, Submitted};
 use server::{Params, query, refuse_unread};
-
-pub const OPS: &str = "/v1/sandbox/ops";
-pub const CANCEL: &str = "/v1/sandbox/ops/{id}/cancel";
-pub const RUNS: &str = "/v1/sandbox/runs";
-pub const RUN: &str = "/v1/sandbox/runs/{org}/{run}";
-pub const HEALTH: &str = "/v1/sandbox/health";
-pub const MANIFEST: &str = "/v1/sandbox/manifest";
-pub const KEYS: &str = "/v1/sandbox/keys";
-pub const OPENAPI: &str = "/v1/sandbox/openapi.json";
-/// A worker's own route, which a gateway calls to see where a new run lands.
-pub const HOST: &str = "/v1/sandbox/host";
-/// For a load balancer's checks. It needs no token, and says one word.
-pub const READY: &str = "/ready";
 
 /// `org/run`, which HAProxy hashes to place a new run.
 pub const RUN_HEADER: HeaderName = HeaderName::from_static("x-sandbox-run");
@@ -88,15 +77,14 @@ where
     S: Clone + Send + Sync + 'static,
 {
     let one_file: MethodRouter<S> = get(handler.clone()).put(handler.clone()).delete(handler.clone());
-    ["artifacts", "state"]
-        .into_iter()
-        .fold(router, |router, folder| {
-            let list = router.route(&format!("{RUN}/{folder}"), get(handler.clone()));
-            list.route(&format!("{RUN}/{folder}/{{*path}}"), one_file.clone())
-        })
-        .route(&format!("{RUN}/usage"), get(handler.clone()))
-        .route(&format!("{RUN}/expiry"), put(handler.clone()))
-        .route(RUN, delete(handler))
+    router
+        .route(routes::ARTIFACTS, get(handler.clone()))
+        .route(routes::ARTIFACT, one_file.clone())
+        .route(routes::STATE, get(handler.clone()))
+        .route(routes::STATE_FILE, one_file)
+        .route(routes::USAGE, get(handler.clone()))
+        .route(routes::EXPIRY, put(handler.clone()))
+        .route(routes::RUN, delete(handler))
 }
 
 /// A request's query with its `?`, encoded anew. The supervisor judges what it says.
@@ -118,8 +106,9 @@ pub struct FileRequest {
 impl FileRequest {
     pub fn read(params: &Params, request: &Request) -> Result<Self, ApiError> {
         let (run, method) = (params.run()?, request.method().clone());
-        let mut segments = request.uri().path().split('/').skip(RUN.split('/').count());
-        let mut route = segments.next().into_iter().fold(run_route(&run), |route, folder| route + "/" + folder);
+        let mut segments = request.uri().path().split('/').skip(routes::RUN.split('/').count());
+        let mut route =
+            segments.next().into_iter().fold(routes::of_run(routes::RUN, &run), |route, folder| route + "/" + folder);
         let names_an_entry = segments.next().is_some();
         if names_an_entry {
             route = format!("{route}/{}", escaped(&params.get::<ArtifactPath>("path")?));

@@ -17,7 +17,8 @@ use super::tenant::{Org, Tenant};
 use super::{Gateway, Shared};
 use crate::forwarding::{self, FileRequest, SMALL_BODY_MAX_BYTES};
 use crate::ledger::runs::{self, Measured};
-use client::transport::{BoxError, run_route, streamed, whole};
+use client::transport::{BoxError, streamed, whole};
+use protocol::routes;
 use protocol::wire::{ApiError, ErrorCode, OrgId, RunKey, RunListOptions, RunUsage};
 use server::{Params, declared_length};
 
@@ -65,7 +66,7 @@ async fn note_usage(gateway: &Gateway, org: &OrgId, weights: Vec<(RunKey, i64)>,
 
 /// Asks the host what a run holds, and notes it in the ledger. `None` if the host did not say.
 pub async fn measure(gateway: &Gateway, run: &RunKey, host: &str) -> Option<i64> {
-    let request = gateway.workers.request_at(Method::GET, &(run_route(run) + "/usage"), run, Some(host));
+    let request = gateway.workers.request_at(Method::GET, &routes::of_run(routes::USAGE, run), run, Some(host));
     let at = SystemTime::now();
     let asked = timeout(MEASURE_TIMEOUT, gateway.workers.ask::<RunUsage>(request, whole(""), SMALL_BODY_MAX_BYTES));
     let usage = asked.await.ok()?.ok()?;
@@ -185,7 +186,7 @@ pub async fn serve(
         tenant.must_be(&file.run.org)?;
         let clearance = gateway.authority.clearance()?;
         let lane = tenant.org.requests.enter().await?;
-        if file.method == Method::DELETE && file.route == run_route(&file.run) {
+        if file.method == Method::DELETE && file.route == routes::of_run(routes::RUN, &file.run) {
             settle_run(&gateway, file.run.clone(), &clearance).await?;
         }
         if !file.has_body() {

@@ -13,9 +13,10 @@ use super::reply::paced;
 use super::tenant::Caller;
 use super::upstream::read_json;
 use super::{Gateway, Shared};
-use crate::forwarding::{self, ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
+use crate::forwarding::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
 use client::transport::whole;
 use policy::manifest::{Manifest, Profile, split_probe};
+use protocol::routes;
 use protocol::wire::{
     ApiError, Check, ErrorCode, Health, Keys, ManifestView, ProfileView, PublicKey, Readiness, SIGNATURE_ALGORITHM,
     SandboxPath,
@@ -30,7 +31,7 @@ async fn own_checks(gateway: &Gateway) -> (Vec<Check>, Option<Health>) {
         Ok(_) => Check::passed("ledger", "it answers"),
         Err(_) => Check::failed("ledger", "it does not answer", "the gateway's log has the cause"),
     };
-    let request = gateway.workers.request(Method::GET, forwarding::HEALTH);
+    let request = gateway.workers.request(Method::GET, routes::HEALTH);
     let host = async {
         read_json(gateway.workers.exchange(request, whole(""), ANSWER_TIMEOUT).await?, DOCUMENT_MAX_BYTES).await
     };
@@ -98,7 +99,7 @@ fn view_of(manifest: &Manifest, profile: &Profile, on_host: Option<ProfileView>)
 pub async fn manifest(State(gateway): Shared, Extension(caller): Extension<Caller>) -> Result<Response, ApiError> {
     gateway.authority.clearance()?;
     let (lane, own) = (caller.enter().await?, &gateway.manifest);
-    let request = gateway.workers.request(Method::GET, forwarding::MANIFEST);
+    let request = gateway.workers.request(Method::GET, routes::MANIFEST);
     let mut on_host: ManifestView = gateway.workers.ask(request, whole(""), DOCUMENT_MAX_BYTES).await?;
     if on_host.hash != own.hash {
         return Err(bad_evidence("the host has another manifest than the gateway"));

@@ -26,12 +26,13 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::control_dir::tokens::Tokens;
+use crate::forwarding;
 use crate::forwarding::listen::Listener;
-use crate::forwarding::{self, RUN};
 use crate::ledger::{self, Ledger};
 use config::files::Watched;
 use config::{Config, GatewayConfig};
 use policy::manifest::Manifest;
+use protocol::routes;
 use protocol::wire::{ApiError, ErrorCode, OrgId};
 use server::with_fallbacks;
 
@@ -88,19 +89,19 @@ pub async fn serve(config: &Config, manifest: Manifest, development: bool) -> an
 
 fn router(gateway: Arc<Gateway>) -> Router {
     let routes = Router::new()
-        .route(forwarding::OPS, post(operation::dispatch).get(listings::operations))
-        .route(forwarding::RUNS, get(listings::runs))
-        .route(forwarding::CANCEL, post(tracking::cancel))
-        .route(&format!("{RUN}/ops/{{id}}"), get(tracking::progress))
-        .route(&format!("{RUN}/events"), get(tracking::events))
-        .route(forwarding::HEALTH, get(info::health))
-        .route(forwarding::MANIFEST, get(info::manifest))
-        .route(forwarding::KEYS, get(info::keys))
-        .route(forwarding::OPENAPI, get(async || axum::Json(protocol::wire::openapi())))
-        .route("/metrics", get(info::metrics));
+        .route(routes::OPS, post(operation::dispatch).get(listings::operations))
+        .route(routes::RUNS, get(listings::runs))
+        .route(routes::CANCEL, post(tracking::cancel))
+        .route(routes::PROGRESS, get(tracking::progress))
+        .route(routes::EVENTS, get(tracking::events))
+        .route(routes::HEALTH, get(info::health))
+        .route(routes::MANIFEST, get(info::manifest))
+        .route(routes::KEYS, get(info::keys))
+        .route(routes::OPENAPI, get(async || axum::Json(protocol::wire::openapi())))
+        .route(routes::METRICS, get(info::metrics));
     with_fallbacks(forwarding::with_file_routes(routes, files::serve))
         .layer(axum::middleware::from_fn_with_state(gateway.clone(), tenant::authenticate))
-        .route(forwarding::READY, get(info::ready))
+        .route(routes::READY, get(info::ready))
         .with_state(gateway)
 }
 

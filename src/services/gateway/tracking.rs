@@ -13,9 +13,10 @@ use super::reply::paced;
 use super::tenant::Tenant;
 use super::upstream::NoResult;
 use super::{Gateway, Shared};
-use crate::forwarding::{self, BODY_TIMEOUT, SMALL_BODY_MAX_BYTES};
+use crate::forwarding::{BODY_TIMEOUT, SMALL_BODY_MAX_BYTES};
 use crate::ledger::{Database, Event, EventType, events};
-use client::transport::{run_route, whole};
+use client::transport::whole;
+use protocol::routes;
 use protocol::verify::{self, Expected};
 use protocol::wire::{
     ApiError, CancelAnswer, CancelScope, CancelState, ErrorCode, OpId, OpKey, OpState, OpStatus, OrgId, RunId, RunKey,
@@ -42,7 +43,7 @@ impl Gateway {
 
     pub(super) fn request_for_copy(&self, event: &Event) -> http::request::Builder {
         let key = event.subject.key();
-        let route = format!("{}/ops/{}", run_route(&key.run), key.id);
+        let route = routes::progress(&key);
         self.workers.request_at(Method::GET, &route, &key.run, event.host.as_deref())
     }
 
@@ -107,7 +108,7 @@ pub async fn cancel(
             gateway.ledger.read(move |ledger| find_run(ledger, &org, &id)).await??
         }
     };
-    let route = format!("{}/{id}/cancel", forwarding::OPS);
+    let route = routes::cancel(&id);
     let request = match run_id.clone().map(|run| OpKey::new(RunKey::new(org.clone(), run), id.clone())) {
         None => gateway.workers.request(Method::POST, &route),
         Some(key) => {

@@ -12,8 +12,9 @@ use super::trial::{Finding, Service, Trial, Verdict};
 use crate::control_dir::records::{self, Assets};
 use crate::ledger::{Entry, EventType};
 use crate::selftest::{self, Group};
-use client::transport::{read_whole, run_route, whole};
+use client::transport::{read_whole, whole};
 use config::files;
+use protocol::routes;
 use protocol::verify::{self, Expected, Verifier};
 use protocol::wire::{Digest, OrgId};
 
@@ -109,7 +110,7 @@ struct Page {
 
 async fn ledger(trial: &Trial<'_>, service: &Service, record: &mut Record) -> anyhow::Result<String> {
     let transport = service.transport()?;
-    let request = transport.request(Method::GET, &(run_route(trial.run.key()) + "/events"));
+    let request = transport.request(Method::GET, &routes::of_run(routes::EVENTS, trial.run.key()));
     let body = read_whole(transport.send(request, whole("")).await?.into_body(), EVENTS_MAX_BYTES).await?;
     ensure!(!String::from_utf8_lossy(&body).contains(CANARY), "an argument or an output is in the ledger");
     record.events = serde_json::from_slice::<Page>(&body).context("it lists no events; is it a gateway?")?.events;

@@ -18,13 +18,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::control_dir::tokens;
 use crate::forwarding::listen::Listener;
-use crate::forwarding::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, FileRequest, HOST_HEADER, RUN, relay};
-use client::transport::{run_route, streamed, whole};
+use crate::forwarding::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, FileRequest, HOST_HEADER, relay};
+use client::transport::{streamed, whole};
 use config::Config;
 use config::files::Watched;
+use protocol::routes;
 use protocol::wire::{
-    ApiError, BODY_MAX_BYTES, CancelScope, Check, DEFAULT_TIMEOUT_MS, Digest, ErrorCode, NDJSON, OpId, Readiness,
-    check_id,
+    ApiError, BODY_MAX_BYTES, CancelScope, Check, DEFAULT_TIMEOUT_MS, Digest, ErrorCode, NDJSON, OpId, OpKey,
+    Readiness, check_id,
 };
 use server::{Params, read_body, read_body_within, wants_stream, with_fallbacks};
 use supervisor::{Identity, Supervisor};
@@ -63,17 +64,17 @@ pub async fn serve(config: &Config) -> anyhow::Result<()> {
 
 fn router(worker: Arc<Worker>) -> Router {
     let routes = Router::new()
-        .route(forwarding::OPS, post(dispatch).get(fixed_route))
-        .route(forwarding::CANCEL, post(cancel))
-        .route(&format!("{RUN}/ops/{{id}}"), get(operation))
-        .route(forwarding::HEALTH, get(health))
-        .route(forwarding::HOST, get(host));
-    let routes = [forwarding::RUNS, forwarding::MANIFEST, forwarding::KEYS, forwarding::OPENAPI, "/metrics"]
+        .route(routes::OPS, post(dispatch).get(fixed_route))
+        .route(routes::CANCEL, post(cancel))
+        .route(routes::PROGRESS, get(operation))
+        .route(routes::HEALTH, get(health))
+        .route(routes::HOST, get(host));
+    let routes = [routes::RUNS, routes::MANIFEST, routes::KEYS, routes::OPENAPI, routes::METRICS]
         .into_iter()
         .fold(routes, |routes, route| routes.route(route, get(fixed_route)));
     with_fallbacks(forwarding::with_file_routes(routes, files))
         .layer(middleware::from_fn_with_state(worker.clone(), guard))
-        .route(forwarding::READY, get(ready))
+        .route(routes::READY, get(ready))
         .with_state(worker)
 }
 
@@ -106,7 +107,7 @@ async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, A
     let body = read_body_within(body, BODY_MAX_BYTES, BODY_TIMEOUT, reserve).await?;
     let timeout_ms = forwarding::parse_dispatch(&body)?.dispatch.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS);
     check_records(&worker, &head.headers).await?;
-    let request = worker.supervisor.request(Method::POST, forwarding::OPS);
+    let request = worker.supervisor.request(Method::POST, routes::OPS);
     let request = request.header(header::CONTENT_TYPE, JSON).header(header::ACCEPT, accepted(&head.headers));
     let body = whole(server::holding(body, shares));
     Ok(relay(worker.supervisor.send(request, body, Duration::from_millis(timeout_ms) + QUEUE_ALLOWANCE).await?, ()))
@@ -126,7 +127,7 @@ async fn check_records(worker: &Worker, headers: &HeaderMap) -> Result<(), ApiEr
 async fn cancel(State(worker): Shared, params: Params, request: Request) -> Result<Response, ApiError> {
     let body = read_body(request.into_body(), forwarding::SMALL_BODY_MAX_BYTES, BODY_TIMEOUT).await?;
     CancelScope::parse(&body)?;
-    let route = format!("{}/{}/cancel", forwarding::OPS, params.get::<OpId>("id")?);
+    let route = routes::cancel(&params.get::<OpId>("id")?);
     let request = worker.supervisor.request(Method::POST, &route).header(header::CONTENT_TYPE, JSON);
     Ok(relay(worker.supervisor.send(request, whole(body), ANSWER_TIMEOUT).await?, ()))
 }
@@ -139,7 +140,7 @@ impl Worker {
 }
 
 async fn operation(State(worker): Shared, params: Params, headers: HeaderMap) -> Result<Response, ApiError> {
-    let route = format!("{}/ops/{}", run_route(&params.run()?), params.get::<OpId>("id")?);
+    let route = routes::progress(&OpKey::new(params.run()?, params.get("id")?));
     let request = worker.supervisor.request(Method::GET, &route).header(header::ACCEPT, accepted(&headers));
     Ok(relay(worker.supervisor.send(request, whole(""), ANSWER_TIMEOUT).await?, ()))
 }
@@ -164,7 +165,7 @@ async fn files(State(worker): Shared, params: Params, request: Request) -> Resul
 
 /// With the supervisor away, the answer reads both as health and as an error.
 async fn health(State(worker): Shared) -> Response {
-    worker.get(forwarding::HEALTH).await.unwrap_or_else(|error| {
+    worker.get(routes::HEALTH).await.unwrap_or_else(|error| {
         let fix = "start the supervisor, and put the worker's user in its socketGroup";
         let checks = [Check::failed("supervisor", &error.message, fix)];
         let body = json!({"status": Readiness::NoGo, "proxyOnly": Readiness::NoGo, "checks": checks, "error": error});

@@ -9,8 +9,9 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use crate::control_dir::records::{MANIFEST_HASH, fingerprint};
-use crate::forwarding::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES, HEALTH, MANIFEST};
+use crate::forwarding::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
 use client::transport::{Body, Endpoint, Transport, read_whole, whole};
+use protocol::routes;
 use protocol::wire::{ApiError, Digest, ErrorCode, Health};
 
 /// A socket file's inode and the time it was made. A restarted supervisor makes a new one.
@@ -72,7 +73,7 @@ impl Supervisor {
     }
 
     pub async fn health(&self) -> Result<Health, ApiError> {
-        self.read(HEALTH).await
+        self.read(routes::HEALTH).await
     }
 
     /// It is asked once for each start of the supervisor.
@@ -90,7 +91,7 @@ impl Supervisor {
         }
         let Health { supervisor_build_id, mut assets, .. } = self.health().await?;
         let build = supervisor_build_id.ok_or_else(away)?;
-        assets.insert(MANIFEST_HASH.to_owned(), self.read::<Manifest>(MANIFEST).await?.hash);
+        assets.insert(MANIFEST_HASH.to_owned(), self.read::<Manifest>(routes::MANIFEST).await?.hash);
         Ok(known.insert((instance, Identity { fingerprint: fingerprint(&build, &assets), build })).1.clone())
     }
 }

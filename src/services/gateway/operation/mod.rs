@@ -26,6 +26,7 @@ use crate::ledger::Subject;
 use crate::ledger::events::{self, Begun};
 use client::transport::{read_whole, whole};
 use policy::admission::{self, Verdict};
+use protocol::routes;
 use protocol::verify::{self, Expected, ReceivedHashes};
 use protocol::wire::{
     ApiError, BODY_MAX_BYTES, ErrorCode, ExecArgs, Input, NDJSON, Operation, Reason, RunId, Submitted,
@@ -189,7 +190,7 @@ impl Job {
         reply: &mut Reply,
     ) -> Result<Conclusion, NoResult> {
         let (workers, deadline) = (&self.gateway.workers, Instant::now() + patience);
-        let mut request = workers.request_at(Method::POST, forwarding::OPS, &self.subject.key().run, Some(host));
+        let mut request = workers.request_at(Method::POST, routes::OPS, &self.subject.key().run, Some(host));
         request = request.header(header::CONTENT_TYPE, "application/json");
         request = request.header(header::ACCEPT, if self.streamed { NDJSON } else { "application/json" });
         if let Some(fingerprints) = self.clearance.fingerprints() {

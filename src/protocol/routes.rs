@@ -1,0 +1,50 @@
+//! The path of every route, as axum reads it. The servers, the client and the OpenAPI document all take it from here.
+
+use crate::wire::{OpId, OpKey, RunKey};
+
+macro_rules! api {
+    (run $rest:literal) => {
+        concat!(api!("/runs/{org}/{run}"), $rest)
+    };
+    ($rest:literal) => {
+        concat!("/v1/sandbox", $rest)
+    };
+}
+
+pub const OPS: &str = api!("/ops");
+pub const CANCEL: &str = api!("/ops/{id}/cancel");
+pub const RUNS: &str = api!("/runs");
+pub const HEALTH: &str = api!("/health");
+pub const MANIFEST: &str = api!("/manifest");
+pub const KEYS: &str = api!("/keys");
+pub const OPENAPI: &str = api!("/openapi.json");
+pub const METRICS: &str = "/metrics";
+
+pub const RUN: &str = api!(run "");
+pub const PROGRESS: &str = api!(run "/ops/{id}");
+pub const ARTIFACTS: &str = api!(run "/artifacts");
+pub const ARTIFACT: &str = api!(run "/artifacts/{*path}");
+pub const STATE: &str = api!(run "/state");
+pub const STATE_FILE: &str = api!(run "/state/{*path}");
+pub const USAGE: &str = api!(run "/usage");
+pub const EXPIRY: &str = api!(run "/expiry");
+/// Only a gateway has it.
+pub const EVENTS: &str = api!(run "/events");
+
+/// A worker's own route, which a gateway calls to see where a new run lands.
+pub const HOST: &str = api!("/host");
+/// For a load balancer's checks. It needs no token, and says one word.
+pub const READY: &str = "/ready";
+
+/// Fills in a route's run. No id holds a character that needs escaping.
+pub fn of_run(route: &str, run: &RunKey) -> String {
+    route.replace("{org}", run.org.as_str()).replace("{run}", run.run.as_str())
+}
+
+pub fn progress(op: &OpKey) -> String {
+    of_run(PROGRESS, &op.run).replace("{id}", op.id.as_str())
+}
+
+pub fn cancel(id: &OpId) -> String {
+    CANCEL.replace("{id}", id.as_str())
+}
