@@ -21,7 +21,6 @@ mod routes;
 mod server;
 mod socket;
 mod spool;
-mod state_quotas;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -37,14 +36,15 @@ pub use server::{Stop, run_one, serve};
 use crate::disk_rations::DiskRations;
 use crate::evidence::Witness;
 use crate::operation::Services;
-use crate::state_quotas::StateQuotas;
 use config::Config;
-use protocol::wire::{Keys, ManifestView, ProfileView};
+use policy::limits::ProfileLimits;
+use policy::{Root, SANDBOX_ID};
+use protocol::wire::{DEFAULT_PROFILE, Keys, ManifestView, ProfileView};
 use sandbox::Builder;
 use sandbox::host::keys::KeyFiles;
 use sandbox::host::network::ProxyNetwork;
 use sandbox::host::{Host, Purpose, load};
-use store::Store;
+use store::{DataDisk, Store};
 
 struct Daemon {
     config: Config,
@@ -72,12 +72,15 @@ impl Daemon {
         let (root, assets) = (&host.root, &host.assets);
         let key_files = KeyFiles::new(&root.path, development);
         let key = key_files.load_or_create()?;
-        let store = Arc::new(Store::open(
-            &root.data("store", host.image.is_some()),
-            &root.data("state", host.image.is_some()),
-            config.store,
-        )?);
-        store.set_state_host(Box::new(StateQuotas(Arc::clone(&host))));
+        let limits = assets.manifest.profile(DEFAULT_PROFILE).map_or_else(ProfileLimits::default, |one| one.limits);
+        let disk = DataDisk {
+            quotas: host.quotas.clone(),
+            image: host.image.clone(),
+            state_owner: host.slots.range().map(|_| SANDBOX_ID),
+            state_quota: limits.quota(Root::State).unwrap_or_default(),
+        };
+        let [artifacts, states] = ["store", "state"].map(|name| root.data(name, host.image.is_some()));
+        let store = Arc::new(Store::open(&artifacts, &states, config.store, disk)?);
         let rations = DiskRations::start(Arc::clone(&host), Arc::clone(&store))?;
         let network = ProxyNetwork::start(&config.network, &root.instance, runtime);
         let services = Arc::new(Services { builder: Builder::new(Arc::clone(&host)), store, rations, network });

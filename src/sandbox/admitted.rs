@@ -81,8 +81,8 @@ impl Sandbox {
         let holds = stack_bytes == wanted.stack_bytes && (hard == stack_bytes || !fixes_stack);
         ensure!(holds, "the stack limit is {stack_bytes}, and can be raised to {hard}");
 
-        let [planned, built] =
-            [wanted, &self.blueprint.profile.limits].map(|limits| CgroupLimits::planned(limits, resources.host.disk));
+        let [planned, built] = [wanted, &self.blueprint.profile.limits]
+            .map(|limits| CgroupLimits::planned(limits, resources.host.io_device));
         if let Some(cgroup) = resources.cgroup.as_ref().filter(|_| planned != built) {
             cgroup.limit_size(&planned)?;
             resources.brake.iter_mut().try_for_each(|brake| brake.narrow(planned.memory_max_bytes))?;
@@ -116,7 +116,7 @@ impl Sandbox {
     pub(crate) fn cgroup_limits(&self) -> anyhow::Result<Option<CgroupLimits>> {
         let Some(cgroup) = &self.resources.cgroup else { return Ok(None) };
         let read = cgroup.limits()?;
-        let planned = CgroupLimits::planned(&self.limits, self.resources.host.disk);
+        let planned = CgroupLimits::planned(&self.limits, self.resources.host.io_device);
         ensure!(read == planned, "the cgroup's limits are {read:?}");
         Ok(Some(read))
     }

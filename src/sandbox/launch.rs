@@ -127,7 +127,7 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
     if let Some(branch) = &host.cgroups {
         let cgroup = Cgroup::create(branch, resources.name()).context("cannot make the cgroup")?;
         let cgroup = resources.cgroup.insert(cgroup);
-        cgroup.limit_size(&CgroupLimits::planned(limits, host.disk)).and_then(|()| cgroup.bind_memory())?;
+        cgroup.limit_size(&CgroupLimits::planned(limits, host.io_device)).and_then(|()| cgroup.bind_memory())?;
         resources.brake = Some(Brake::new(cgroup, limits.memory_max_bytes)?);
     }
     checkpoint(Step::Cgroup)
@@ -174,7 +174,7 @@ fn start(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<Sta
     ensure!(confined == ruleset.is_some(), "sandbox-init did not apply its Landlock ruleset");
     let observed = view.verify(resources, &plan.layout.mounts).context("the sandbox differs from its plan")?;
     if let Some(cgroup) = &resources.cgroup {
-        cgroup.limit_rates(&CgroupLimits::planned(&blueprint.profile.limits, host.disk))?;
+        cgroup.limit_rates(&CgroupLimits::planned(&blueprint.profile.limits, host.io_device))?;
     }
     let (pipes, baseline) = (Pipes::new(resources.uid)?, Baseline::read(resources)?);
     checkpoint(Step::Observe)?;

@@ -110,7 +110,7 @@ impl Resources {
     }
 
     pub fn lift_io_limit(&self) -> std::io::Result<()> {
-        self.cgroup.as_ref().zip(self.host.disk).map_or(Ok(()), |(cgroup, disk)| cgroup.lift_io_limit(disk))
+        self.cgroup.as_ref().zip(self.host.io_device).map_or(Ok(()), |(cgroup, disk)| cgroup.lift_io_limit(disk))
     }
 
     /// Removes everything and checks that it is gone. If anything is not, the uid and its projects are not reused.
@@ -118,7 +118,7 @@ impl Resources {
         self.end_processes(true);
         let (egress, closed) = self.link.take().map_or((Vec::new(), Ok(())), Link::close);
         let link_removed = succeeded("remove a sandbox's link", || closed);
-        let (host, quotas) = (&self.host, self.host.quotas.as_ref());
+        let (host, quotas) = (&self.host, self.host.quotas.as_deref());
         self.cleanup.cgroup_removed = succeeded("remove a sandbox's cgroup", || {
             checkpoint(Step::RemoveCgroup)?;
             Ok(self

@@ -49,7 +49,7 @@ use readers::Readers;
 pub use skipped::SkippedList;
 pub use space::Space;
 use state::States;
-pub use state::{StateHost, StateLease};
+pub use state::{DataDisk, StateLease};
 pub use users::Hold;
 use users::Users;
 
@@ -92,7 +92,7 @@ impl Cursor {
 
 impl Store {
     /// Opens or makes a store, and removes what a crash left. `dir` must be on the workspaces' mount.
-    pub fn open(dir: &Path, state_dir: &Path, limits: StoreLimits) -> anyhow::Result<Self> {
+    pub fn open(dir: &Path, state_dir: &Path, limits: StoreLimits, disk: DataDisk) -> anyhow::Result<Self> {
         let open = || -> anyhow::Result<Self> {
             let top = private_folder(dir)?;
             let index = Arc::new(Index::open(dir)?);
@@ -106,7 +106,7 @@ impl Store {
             }
             nix::unistd::fsync(top)?;
             let users = Arc::<Users>::default();
-            let states = Arc::new(States::open(state_dir, index.clone(), users.clone())?);
+            let states = Arc::new(States::open(state_dir, index.clone(), users.clone(), disk)?);
             let (readers, expires_sooner) = (Readers::default(), Notify::new());
             Ok(Self {
                 index,

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::index::{Queries, count};
 use super::{Space, Store, StoreError};
+use disk::Image;
 use protocol::wire::{OrgId, RunUsage};
 
 /// The bytes of each org's uploads in progress.
@@ -36,13 +37,13 @@ impl Store {
 
     /// The disk as it would be if it grew all that it may.
     pub fn space_when_grown(&self) -> Result<Space, StoreError> {
-        let (space, more) = (self.space()?, self.states.host().map_or(0, |host| host.growable_bytes()));
+        let (space, more) = (self.space()?, self.states.disk.image.as_deref().map_or(0, Image::growable_bytes));
         Ok(Space { size: space.size + more, free: space.free + more, ..space })
     }
 
     /// Enlarges the disk by a step, and says whether it could.
     pub fn grow(&self) -> bool {
-        self.states.host().is_some_and(|host| host.grow())
+        self.states.disk.image.as_deref().is_some_and(Image::grow)
     }
 
     fn held_by(&self, org: &OrgId, space: Space) -> Result<u64, StoreError> {

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
@@ -14,41 +14,27 @@ use super::index::{self, Index, Queries, Write, count};
 use super::state_sizes::Sizes;
 use super::users::{Hold, Role, Users};
 use super::{Store, StoreError, private_folder, state_usage};
-use policy::Root;
-use policy::limits::{ProfileLimits, Quota};
+use disk::{Image, Quotas};
+use policy::limits::Quota;
 use protocol::wire::{Digest, RunKey, RunUsage};
 use sys::tree::{self, Modes};
 
-/// What the host does for a state folder.
-pub trait StateHost: Send + Sync {
+/// The disk under the store. The default has neither quotas nor an image.
+#[derive(Default)]
+pub struct DataDisk {
+    pub quotas: Option<Arc<Quotas>>,
+    pub image: Option<Arc<Image>>,
     /// The uid and gid that state files belong to. An ordinary user cannot give files away, and has none.
-    fn owner(&self) -> Option<u32>;
-    /// Sets the folder's quota: first while it is still empty, then at each use.
-    fn limit(&self, dir: BorrowedFd, quota: Quota) -> io::Result<()>;
-    /// Gives up the quota of a folder that was emptied and is about to go.
-    fn release(&self, dir: BorrowedFd) -> io::Result<()>;
-    /// The quota of a folder that no operation has used yet.
-    fn default_quota(&self) -> Quota;
-    /// What the folder's quota has counted, if it has one.
-    fn usage(&self, _dir: BorrowedFd) -> Option<RunUsage> {
-        None
-    }
-    /// How much the disk may still grow.
-    fn growable_bytes(&self) -> u64 {
-        0
-    }
-    /// Enlarges the disk by a step, and says whether it could.
-    fn grow(&self) -> bool {
-        false
-    }
+    pub state_owner: Option<u32>,
+    /// For a state that no operation has used yet.
+    pub state_quota: Quota,
 }
 
 pub(super) struct States {
-    path: PathBuf,
     top: OwnedFd,
     pub index: Arc<Index>,
     pub sizes: Sizes,
-    host: OnceLock<Box<dyn StateHost>>,
+    pub disk: DataDisk,
     users: Arc<Users>,
 }
 
@@ -59,13 +45,8 @@ struct Recorded {
 }
 
 impl States {
-    pub fn open(path: &Path, index: Arc<Index>, users: Arc<Users>) -> io::Result<Self> {
-        let top = private_folder(path)?;
-        Ok(Self { path: path.to_owned(), top, index, sizes: Sizes::default(), host: OnceLock::new(), users })
-    }
-
-    pub fn host(&self) -> Option<&dyn StateHost> {
-        self.host.get().map(Box::as_ref)
+    pub fn open(path: &Path, index: Arc<Index>, users: Arc<Users>, disk: DataDisk) -> io::Result<Self> {
+        Ok(Self { top: private_folder(path)?, index, sizes: Sizes::default(), disk, users })
     }
 
     fn lease(self: &Arc<Self>, name: &str, role: Role) -> Result<StateLease, StoreError> {
@@ -88,8 +69,11 @@ impl States {
         let Ok(folder) = tree::open_folder(self.top.as_fd(), OsStr::new(&folder_name(name)), Modes::Keep) else {
             return Ok(RunUsage::default());
         };
-        let counted = self.host().and_then(|host| host.usage(folder.as_fd()));
-        Ok(counted.unwrap_or_else(|| state_usage::walk(folder.as_fd(), quota.files)))
+        let record = self.disk.quotas.as_ref().and_then(|quotas| quotas.read_folder(folder.as_fd()).ok());
+        Ok(match record.filter(|record| record.max_bytes > 0) {
+            Some(record) => RunUsage { bytes: record.used_bytes, files: record.used_files.saturating_sub(1) },
+            None => state_usage::walk(folder.as_fd(), quota.files),
+        })
     }
 
     /// Removes the folder of a state that is marked as deleted. An operation that holds it does that itself.
@@ -118,11 +102,6 @@ fn folder_name(run_name: &str) -> String {
 }
 
 impl Store {
-    /// Sets the host, once, before any state is used. Without one there is no owner and no quota.
-    pub fn set_state_host(&self, host: Box<dyn StateHost>) {
-        assert!(self.states.host.set(host).is_ok(), "the state's host is set once");
-    }
-
     /// Refuses a state that does not exist yet, if its org has no room.
     pub fn admit_state(&self, run: &RunKey) -> Result<(), StoreError> {
         let exists = self.states.row(&index::run_name(run))?.is_some_and(|row| !row.is_deleted);
@@ -144,12 +123,8 @@ pub struct StateLease {
 }
 
 impl StateLease {
-    fn folder_name(&self) -> String {
+    pub(super) fn folder_name(&self) -> String {
         folder_name(&self.hold.name)
-    }
-
-    pub fn path(&self) -> PathBuf {
-        self.states.path.join(self.folder_name())
     }
 
     /// Opens the folder, which is made if it is new, and sets its quota. An operation first waits for a request in progress.
@@ -174,9 +149,7 @@ impl StateLease {
             made => made.and_then(|()| fsync(&self.states.top))?,
         }
         let folder = self.open_folder()?;
-        if let Some(host) = self.states.host.get() {
-            host.limit(folder.as_fd(), quota)?;
-        }
+        self.states.disk.quotas.iter().try_for_each(|quotas| quotas.assign_lasting(folder.as_fd(), quota))?;
         if Some(fstat(&folder)?.st_uid) != self.owner() {
             self.give_away(folder.as_fd())?;
         }
@@ -188,7 +161,7 @@ impl StateLease {
     }
 
     pub(super) fn owner(&self) -> Option<u32> {
-        self.states.host.get()?.owner()
+        self.states.disk.state_owner
     }
 
     pub(super) fn give_away(&self, file: BorrowedFd) -> nix::Result<()> {
@@ -197,9 +170,7 @@ impl StateLease {
 
     /// The quota that the last operation gave the folder.
     pub(super) fn quota(&self) -> Result<Quota, StoreError> {
-        let host = self.states.host.get().map(|host| host.default_quota());
-        let quota = self.live_row()?.map(|row| row.quota).or(host);
-        Ok(quota.or(ProfileLimits::default().quota(Root::State)).unwrap_or_default())
+        Ok(self.live_row()?.map_or(self.states.disk.state_quota, |row| row.quota))
     }
 
     /// A removal that was cut short is finished first, so that nobody sees half a state.
@@ -220,7 +191,7 @@ impl StateLease {
             folder => {
                 let folder = folder?;
                 tree::empty(folder.as_fd())?;
-                self.states.host.get().map_or(Ok(()), |host| host.release(folder.as_fd()))?;
+                self.states.disk.quotas.iter().try_for_each(|quotas| quotas.release(folder.as_fd()))?;
                 tree::remove(self.states.top.as_fd(), OsStr::new(&self.folder_name()))?;
                 fsync(&self.states.top)?;
             }

@@ -2,7 +2,8 @@
 
 use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::Arc;
 use std::{io, ptr};
@@ -74,4 +75,14 @@ impl Launch {
 /// Runs a host program to its end, with no environment.
 pub fn run_tool(program: &Path, arguments: &[&OsStr]) -> io::Result<Output> {
     Command::new(program).args(arguments).env_clear().stdin(Stdio::null()).output()
+}
+
+pub fn find_on_path(name: &str) -> Option<PathBuf> {
+    let is_program =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    let folders = std::env::var_os("PATH")?;
+    std::env::split_paths(&folders)
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| folder.join(name))
+        .find(is_program)
 }

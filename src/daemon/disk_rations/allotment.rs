@@ -2,9 +2,9 @@
 
 use std::io;
 
+use disk::Quotas;
 use policy::Root;
 use policy::limits::Quota;
-use sandbox::host::quota::Quotas;
 use store::Space;
 
 /// A lowered limit allows one more file for this many bytes.

@@ -18,12 +18,12 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
 use self::allotment::{Allotment, divide, divide_evenly};
+use disk::Quotas;
 use policy::Root;
 use policy::limits::ProfileLimits;
 use protocol::wire::OrgId;
 use sandbox::command::{CommandHandle, Interruption};
 use sandbox::host::Host;
-use sandbox::host::quota::Quotas;
 use store::{Space, Store};
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -144,7 +144,7 @@ impl DiskRations {
             table.is_tight = self.settle(&mut table.writers, quotas)?;
             Ok(())
         };
-        if let Some(Err(error)) = self.host.quotas.as_ref().map(&mut settle) {
+        if let Some(Err(error)) = self.host.quotas.as_deref().map(&mut settle) {
             tracing::error!(error = format!("{error:#}"), "cannot share out the data disk");
         }
     }
@@ -247,7 +247,7 @@ impl DiskRation {
 
     /// Leaves its projects alone from now on. Returns the roots in which a refusal was not their own quota's.
     pub fn end(&self) -> Vec<Root> {
-        let quotas = self.rations.host.quotas.as_ref();
+        let quotas = self.rations.host.quotas.as_deref();
         let short = self.with(|writer| {
             let was_running = !std::mem::replace(&mut writer.has_ended, true);
             writer.is_leaving = true;

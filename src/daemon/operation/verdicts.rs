@@ -5,6 +5,7 @@ use nix::errno::Errno;
 use super::Job;
 use super::timeout;
 use crate::evidence::Outcome;
+use disk::Exhausted;
 use policy::Root;
 use policy::admission::Verdict;
 use protocol::wire::{LimitHit, OnOutputCap, Reason};
@@ -13,7 +14,6 @@ use sandbox::command::Overdue;
 use sandbox::gate::{Exit, Stage};
 use sandbox::host::cgroup::OutOfMemory;
 use sandbox::host::is_disk_full;
-use sandbox::host::quota_warnings::Exhausted;
 use sandbox::usage::Spent;
 use store::StoreError;
 

@@ -4,23 +4,22 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 
 use super::assets::Assets;
 use super::delegation::{self, Branch};
-use super::image::Image;
 use super::machine::Machines;
-use super::quota::Quotas;
 use super::root::RootFolder;
 use super::runtime::{Approved, HostRuntime};
 use super::slots::{Slots, UidRange};
 use super::spawner::Spawner;
 use super::workspace::Workspaces;
-use super::{image, readiness, stage};
+use super::{readiness, stage};
 use config::Config;
 use controls::{Layer, without};
+use disk::{Image, Quotas, image};
 use protocol::wire::{Check, Unenforced};
 use sys::kernel;
 
@@ -46,9 +45,9 @@ pub struct Host {
     pub slots: Slots,
     pub cgroups: Option<Branch>,
     /// The device that `io.max` limits.
-    pub disk: Option<(u32, u32)>,
-    pub quotas: Option<Quotas>,
-    pub image: Option<Image>,
+    pub io_device: Option<(u32, u32)>,
+    pub quotas: Option<Arc<Quotas>>,
+    pub image: Option<Arc<Image>>,
     pub landlock_abi: Option<u32>,
     pub workspaces: Workspaces,
     pub spawner: Spawner,
@@ -76,13 +75,13 @@ impl Host {
             Check::passed("hostUid", format!("{} uids from {}", range.count, range.first))
         });
         let cgroups = take_cgroup(config, purpose, &root.instance, &mut checks);
-        let (quotas, in_image) = take_quotas(config, purpose, &root, range.is_some(), &mut checks)?;
+        let quotas = take_quotas(config, purpose, &root, range.is_some(), &mut checks)?.map(Arc::new);
         root.spend_reserve();
-        let image = in_image.then(|| Image::mounted(root.image(), root.runs(), &config.disk));
+        let image = root.image().exists().then(|| Arc::new(Image::mounted(root.image(), root.runs(), &config.disk)));
         let landlock_abi = landlock_abi.filter(|_| !without(Layer::Landlock));
         let (cgroups, quotas) =
             (cgroups.filter(|_| !without(Layer::Cgroup)), quotas.filter(|_| !without(Layer::Quota)));
-        let disk = cgroups.as_ref().and_then(|_| {
+        let io_device = cgroups.as_ref().and_then(|_| {
             let fix = "put the root on XFS or ext4 on a block device";
             let disk = delegation::disk_of(&root.runs());
             let disk =
@@ -90,8 +89,8 @@ impl Host {
             note(&mut checks, disk, |(major, minor)| Check::passed("ioDevice", format!("{major}:{minor}")))
         });
 
-        let workspaces = Workspaces::open(root.data("parked", in_image), &root.runs())?;
-        if let Err(error) = workspaces.sweep(&root.runs(), quotas.as_ref()) {
+        let workspaces = Workspaces::open(root.data("parked", image.is_some()), &root.runs())?;
+        if let Err(error) = workspaces.sweep(&root.runs(), quotas.as_deref()) {
             let fix = "see what holds the files under runs/ and parked/, and restart the supervisor";
             checks.push(Check::failed("recovery", format!("cannot remove what an earlier daemon left: {error}"), fix));
         }
@@ -113,7 +112,7 @@ impl Host {
             machines: Machines::new(generated.join(".sys")),
             slots,
             cgroups,
-            disk,
+            io_device,
             quotas,
             image,
             landlock_abi,
@@ -126,7 +125,7 @@ impl Host {
     /// The layers that sandboxes are built without. In production any of them means NO_GO.
     pub fn unenforced(&self) -> Vec<Unenforced> {
         let layers = [
-            (Unenforced::Cgroup, self.disk.is_some()),
+            (Unenforced::Cgroup, self.io_device.is_some()),
             (Unenforced::Quota, self.quotas.is_some()),
             (Unenforced::HostUid, self.slots.range().is_some()),
             (Unenforced::BwrapVersion, self.assets.bwrap.as_ref().is_none_or(|bwrap| bwrap.is_at_least(12))),
@@ -165,53 +164,47 @@ fn take_cgroup(config: &Config, purpose: Purpose, instance: &str, checks: &mut V
     })
 }
 
-/// Also says whether they come from the image.
+/// From the image if there is one, else from the root's filesystem, else from a new image.
 fn take_quotas(
     config: &Config,
     purpose: Purpose,
     root: &RootFolder,
     has_uids: bool,
     checks: &mut Vec<Check>,
-) -> anyhow::Result<(Option<Quotas>, bool)> {
+) -> anyhow::Result<Option<Quotas>> {
     let (runs, image) = (root.runs(), root.image());
-    let lacking =
-        |why: &str| Check::failed("quota", format!("the root's filesystem has no project quotas{why}"), QUOTA_FIX);
-    let native = Quotas::open(&runs).ok().filter(|_| has_uids);
-    let mut in_image = image.exists();
+    let failed = |detail: &str| Check::failed("quota", detail, QUOTA_FIX);
+    let lacking = |why: anyhow::Error| failed(&format!("the root's filesystem has no project quotas, and {why:#}"));
+    let open = || Quotas::open(&runs).context("its image has none").map_err(lacking);
     let host_is_fit = checks.iter().all(|check| check.ok) && readiness::may_set_core_limit();
-    let quotas = match (native, purpose) {
-        // After a crash the image may still be mounted, and then looks native.
-        (Some(quotas), _) if !in_image || is_mount_point(&runs) => Ok(quotas),
+    // After a crash the image may still be mounted, and then looks native.
+    let native = open().ok().filter(|_| has_uids && (!image.exists() || is_mount_point(&runs)));
+    let quotas = if let Some(quotas) = native {
+        Ok(quotas)
+    } else if image.exists() {
         // The store is in it, so going on without it would hide what users stored.
-        _ if in_image => {
-            image::attach(&image, &runs, &config.disk).with_context(|| image.display().to_string())?;
-            Quotas::open(&runs).map_err(|error| lacking(&format!(", and its image has none: {error}")))
-        }
-        _ if !has_uids => Err(Check::failed("quota", "project quotas need root and a uid range", QUOTA_FIX)),
-        (_, Purpose::Development) if config.disk.image_bytes.is_none() => Err(lacking("")),
-        (_, Purpose::Production | Purpose::Survey) if !host_is_fit => {
-            Err(lacking(", and no image is made on a host that is NO_GO for another cause"))
-        }
-        _ if root.holds_runs_outside_the_image() => Err(Check::failed(
-            "quota",
-            "the root's filesystem has no project quotas, and an image would hide the runs that the root holds",
-            "fetch and delete those runs, which `sandbox-supervisor runs` lists, and restart, or choose another root",
-        )),
-        (_, Purpose::Survey) => {
-            let planned = image::planned_bytes(&root.path, &config.disk);
-            note(checks, planned.map_err(|error| lacking(&format!(", and {error:#}"))), |bytes| {
-                Check::passed("quota", format!("a daemon would make an XFS image of {} MiB", bytes >> 20))
-            });
-            return Ok((None, false));
-        }
-        _ => {
-            let attached = image::attach(&image, &runs, &config.disk);
-            in_image = attached.is_ok();
-            attached.and_then(|()| Ok(Quotas::open(&runs)?)).map_err(|error| lacking(&format!(", and {error:#}")))
-        }
+        image::attach(&image, &runs).with_context(|| image.display().to_string())?;
+        open()
+    } else if !has_uids {
+        Err(failed("project quotas need root and a uid range"))
+    } else if purpose == Purpose::Development && config.disk.image_bytes.is_none() {
+        Err(failed("the root's filesystem has no project quotas"))
+    } else if purpose != Purpose::Development && !host_is_fit {
+        Err(lacking(anyhow!("no image is made on a host that is NO_GO for another cause")))
+    } else if root.holds_runs_outside_the_image() {
+        let fix =
+            "fetch and delete those runs, which `sandbox-supervisor runs` lists, and restart, or choose another root";
+        Err(Check { fix: Some(fix.into()), ..lacking(anyhow!("an image would hide the runs that the root holds")) })
+    } else if purpose == Purpose::Survey {
+        let plan =
+            |bytes: &u64| Check::passed("quota", format!("a daemon would make an XFS image of {} MiB", bytes >> 20));
+        note(checks, image::planned_bytes(&root.path, &config.disk).map_err(lacking), plan);
+        return Ok(None);
+    } else {
+        image::create(&image, &runs, &config.disk).map_err(lacking).and_then(|()| open())
     };
-    let source = if in_image { "the daemon's XFS image" } else { "the root's filesystem" };
-    Ok((note(checks, quotas, |_| Check::passed("quota", format!("project quotas on {source}"))), in_image))
+    let source = if image.exists() { "the daemon's XFS image" } else { "the root's filesystem" };
+    Ok(note(checks, quotas, |_| Check::passed("quota", format!("project quotas on {source}"))))
 }
 
 fn is_mount_point(folder: &Path) -> bool {

@@ -9,9 +9,9 @@ use nix::errno::Errno;
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchown, unlinkat};
 
-use super::quota::Quotas;
 use super::slots::Slot;
 use super::{is_absent, open_folder, root};
+use disk::Quotas;
 use policy::Root;
 use policy::limits::ProfileLimits;
 use sys::tree;

@@ -6,9 +6,9 @@ use std::os::fd::BorrowedFd;
 use nix::fcntl::OFlag;
 use nix::sys::statvfs::fstatvfs;
 
-use crate::host::quota_warnings::Exhausted;
 use crate::observe::View;
 use crate::resources::Resources;
+use disk::Exhausted;
 use policy::Root;
 use policy::plan::mounts::SHARED_MEMORY;
 use sys::quota::{Record, project_of};

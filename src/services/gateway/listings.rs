@@ -29,8 +29,7 @@ impl Gateway {
     /// `None` if the host did not say.
     async fn list_at<T: DeserializeOwned>(&self, host: &str, route: &str, options: &impl Serialize) -> Option<T> {
         let route = format!("{route}?{}", serde_urlencoded::to_string(options).ok()?);
-        let request = self.workers.request(Method::GET, &route);
-        let request = if host.is_empty() { request } else { request.header(HOST_HEADER, host) };
+        let request = self.workers.request(Method::GET, &route).header(HOST_HEADER, host);
         tokio::time::timeout(HOST_PATIENCE, self.workers.ask(request, whole(""), DOCUMENT_MAX_BYTES)).await.ok()?.ok()
     }
 

@@ -113,12 +113,10 @@ impl Workers {
         self.0.request(method, route)
     }
 
-    /// A request about a run, for its host if it has one. A worker that gives no name is the host `""`.
+    /// A request about a run, for its host if it has one.
     pub fn request_at(&self, method: Method, route: &str, run: &RunKey, host: Option<&str>) -> http::request::Builder {
         let request = self.request(method, route).header(RUN_HEADER, format!("{}/{}", run.org, run.run));
-        host.filter(|host| !host.is_empty())
-            .into_iter()
-            .fold(request, |request, host| request.header(HOST_HEADER, host))
+        host.into_iter().fold(request, |request, host| request.header(HOST_HEADER, host))
     }
 
     /// The answer, of any status.
@@ -161,8 +159,6 @@ impl Workers {
                 let name = response.headers().get(HOST_HEADER).and_then(|name| name.to_str().ok());
                 name.filter(|name| check_id(name).is_ok()).map(str::to_owned).ok_or_else(NoResult::unreached)
             }
-            // Something that serves the protocol and not this route can only be a single host.
-            StatusCode::OK | StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED => Ok(String::new()),
             _ => Err(Some(refusal_in(response).await)
                 .filter(|refusal| refusal.error.code == ErrorCode::HostNotReady)
                 .unwrap_or_else(NoResult::unreached)),

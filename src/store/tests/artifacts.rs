@@ -116,7 +116,12 @@ fn another_format_is_refused() {
     let Fixture { store, home } = Fixture::new();
     store.index.write(Write::Addition, |index| Ok(index.run("PRAGMA user_version = 3", [])?)).unwrap();
     drop(store);
-    let opened = Store::open(&home.path().join("store"), &home.path().join("state"), StoreLimits::default());
+    let opened = Store::open(
+        &home.path().join("store"),
+        &home.path().join("state"),
+        StoreLimits::default(),
+        DataDisk::default(),
+    );
     assert!(format!("{:#}", opened.err().unwrap()).contains("its format is 3"));
 }
 

@@ -28,7 +28,8 @@ impl Fixture {
     }
 
     fn at(home: TempDir, limits: StoreLimits) -> Self {
-        Self { store: Store::open(&home.path().join("store"), &home.path().join("state"), limits).unwrap(), home }
+        let disk = DataDisk { state_quota: state::QUOTA, ..DataDisk::default() };
+        Self { store: Store::open(&home.path().join("store"), &home.path().join("state"), limits, disk).unwrap(), home }
     }
 
     fn reopen(self) -> Self {

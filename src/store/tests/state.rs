@@ -1,4 +1,3 @@
-use std::os::fd::BorrowedFd;
 use std::os::unix::fs::symlink;
 
 use parking_lot::Mutex;
@@ -7,41 +6,12 @@ use super::*;
 use policy::limits::Quota;
 use protocol::wire::ListOptions;
 
-const QUOTA: Quota = Quota { bytes: 1 << 20, files: 100 };
-
-/// Notes each call, and how many entries the folder had.
-struct Recorder(Arc<Mutex<Vec<(&'static str, usize)>>>);
-
-impl Recorder {
-    fn note(&self, call: &'static str, dir: BorrowedFd) -> io::Result<()> {
-        let entries = fs::read_dir(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&dir)))?.count();
-        self.0.lock().push((call, entries));
-        Ok(())
-    }
-}
-
-impl StateHost for Recorder {
-    fn owner(&self) -> Option<u32> {
-        None
-    }
-
-    fn limit(&self, dir: BorrowedFd, _: Quota) -> io::Result<()> {
-        self.note("limit", dir)
-    }
-
-    fn release(&self, dir: BorrowedFd) -> io::Result<()> {
-        self.note("release", dir)
-    }
-
-    fn default_quota(&self) -> Quota {
-        QUOTA
-    }
-}
+pub const QUOTA: Quota = Quota { bytes: 1 << 20, files: 100 };
 
 pub fn state_folder(it: &Fixture, run_id: &str) -> PathBuf {
     let lease = it.store.lock_state(&run(run_id)).unwrap();
     lease.open(QUOTA).unwrap();
-    lease.path()
+    it.home.path().join("state").join(lease.folder_name())
 }
 
 fn put(it: &Fixture, name: &str, content: &str) -> Result<Item, StoreError> {
@@ -97,15 +67,13 @@ fn one_operation_holds_a_state_and_shuts_out_the_routes() {
 }
 
 #[test]
-fn the_quota_is_set_before_the_first_file_and_released_after_the_last() {
-    let (it, calls) = (Fixture::new(), Arc::default());
-    it.store.set_state_host(Box::new(Recorder(Arc::clone(&calls))));
+fn a_state_is_private_bounded_and_goes_with_its_run() {
+    let it = Fixture::new();
     put(&it, "dir/a", "text").unwrap();
     let folder = state_folder(&it, "r");
     assert_eq!([mode(folder.clone()), mode(folder.join("dir")), mode(folder.join("dir/a"))], [0o700, 0o755, 0o755]);
     assert!(matches!(put(&it, "large", &"x".repeat((1 << 20) + 1)), Err(StoreError::Full(_))));
     it.store.remove_run(&run("r")).unwrap();
-    assert_eq!(*calls.lock(), [("limit", 0), ("limit", 1), ("limit", 1), ("release", 0)]);
     assert_eq!(it.count("state"), 0);
 }
 

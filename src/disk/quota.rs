@@ -12,8 +12,7 @@ use super::quota_warnings::QuotaWarnings;
 use super::retry_until;
 use policy::Root;
 use policy::limits::Quota;
-pub use sys::quota::Record;
-use sys::quota::{project_of, read, set_limits, set_project};
+use sys::quota::{Record, project_of, read, set_limits, set_project};
 
 /// Four projects for each uid from here, then those of lasting folders.
 const FIRST_PROJECT: u32 = 0x4000_0000;

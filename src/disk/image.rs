@@ -12,9 +12,9 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statvfs::statvfs;
 use parking_lot::Mutex;
 
-use super::{find_on_path, retry_until};
+use super::retry_until;
 use config::Disk;
-use sys::spawn::run_tool;
+use sys::spawn::{find_on_path, run_tool};
 use sys::{loop_device, xfs};
 
 const FIRST_MAX_BYTES: u64 = 16 << 30;
@@ -57,8 +57,8 @@ fn portable_options(dry_run: &str) -> Vec<String> {
     features.flat_map(|(option, name)| [option.to_owned(), format!("{name}=0")]).collect()
 }
 
-/// Makes the image under another name first, so that a crash never leaves half of one.
-fn create(image: &Path, disk: &Disk) -> anyhow::Result<()> {
+/// Makes the image and mounts it. It has another name at first, so that a crash never leaves half of one.
+pub fn create(image: &Path, at: &Path, disk: &Disk) -> anyhow::Result<()> {
     let (folder, unfinished) = (image.parent().context("the image has no folder")?, image.with_extension("new"));
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
     let format = || {
@@ -70,15 +70,13 @@ fn create(image: &Path, disk: &Disk) -> anyhow::Result<()> {
         mkfs(&options, &unfinished)?;
         file.sync_all()?;
         fs::rename(&unfinished, image)?;
-        Ok(File::open(folder)?.sync_all()?)
+        File::open(folder)?.sync_all()?;
+        attach(image, at)
     };
-    format().inspect_err(|_| drop(fs::remove_file(&unfinished)))
+    format().inspect_err(|_| drop([&*unfinished, image].map(fs::remove_file)))
 }
 
-pub fn attach(image: &Path, at: &Path, disk: &Disk) -> anyhow::Result<()> {
-    if !image.exists() {
-        create(image, disk)?;
-    }
+pub fn attach(image: &Path, at: &Path) -> anyhow::Result<()> {
     let file = File::options().read(true).write(true).open(image)?;
     // The loop device keeps this lock, so it also shows a mount that lingers in a dead daemon's namespace.
     let is_free = retry_until(DETACH_PATIENCE, || Ok(file.try_lock().is_ok()))?;
