@@ -14,7 +14,6 @@ use http_body_util::BodyExt;
 
 use client::transport::{self, escaped};
 use protocol::routes;
-pub use protocol::routes::{HOST, OPS, RUNS};
 use protocol::wire::{ApiError, ArtifactPath, Dispatch, ErrorCode, RunKey, Submitted};
 use server::{Params, query, refuse_unread};
 

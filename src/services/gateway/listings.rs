@@ -15,9 +15,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::reply::paced;
 use super::tenant::Tenant;
 use super::{Gateway, Shared};
-use crate::forwarding::{self, DOCUMENT_MAX_BYTES, HOST_HEADER};
+use crate::forwarding::{DOCUMENT_MAX_BYTES, HOST_HEADER};
 use crate::ledger::runs::hosts_of;
 use client::transport::whole;
+use protocol::routes;
 use protocol::wire::{
     ApiError, FAILURES_LISTED_MAX, OpList, OpListOptions, OrgId, RunList, RunListOptions, RunSummary,
 };
@@ -34,7 +35,7 @@ impl Gateway {
     }
 
     pub(super) async fn runs_at(&self, host: &str, options: &RunListOptions) -> Option<RunList> {
-        self.list_at(host, forwarding::RUNS, options).await
+        self.list_at(host, routes::RUNS, options).await
     }
 
     /// Admits a request for a list, and returns the hosts to ask.
@@ -78,7 +79,7 @@ pub async fn operations(State(gateway): Shared, tenant: Tenant, uri: Uri) -> Res
     let (mut options, org): (OpListOptions, _) = (query(&uri)?, &tenant.org.id);
     let (hosts, lane) = gateway.begin_listing(&tenant, options.org.as_ref()).await?;
     options.org = Some(org.clone());
-    let parts = join_all(hosts.iter().map(|host| gateway.list_at::<OpList>(host, forwarding::OPS, &options))).await;
+    let parts = join_all(hosts.iter().map(|host| gateway.list_at::<OpList>(host, routes::OPS, &options))).await;
     let mut list = OpList::default();
     for (host, part) in hosts.into_iter().zip(parts) {
         let Some(mut part) = part else {

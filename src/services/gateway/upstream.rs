@@ -12,6 +12,7 @@ use crate::forwarding::{self, ANSWER_TIMEOUT, HOST_HEADER, RUN_HEADER, SMALL_BOD
 use client::transport::{Body, Endpoint, Transport, TransportError, read_whole, whole};
 use config::Config;
 use config::files;
+use protocol::routes;
 use protocol::wire::{ApiError, ErrorBody, ErrorCode, RunKey, check_id};
 
 const MESSAGE_MAX_CHARS: usize = 400;
@@ -152,7 +153,7 @@ impl Workers {
 
     /// The host that the balancer gives a new run to.
     pub async fn propose_host(&self, run: &RunKey) -> Result<String, NoResult> {
-        let request = self.request_at(Method::GET, forwarding::HOST, run, None);
+        let request = self.request_at(Method::GET, routes::HOST, run, None);
         let response = self.exchange(request, whole(""), PLACEMENT_TIMEOUT).await.map_err(|_| NoResult::unreached())?;
         match response.status() {
             StatusCode::NO_CONTENT => {
