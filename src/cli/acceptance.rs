@@ -4,15 +4,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-
-use super::audit::Scope;
-use super::service::{block_on, print};
-use super::settings::{Settings, named_keys, named_manifest, service};
 use config::files;
 use policy::manifest::Manifest;
 use protocol::verify::Verifier;
 use protocol::wire::OrgId;
 use services::release::acceptance::{self, Options};
+
+use super::audit::Scope;
+use super::service::{block_on, print};
+use super::settings::{Settings, named_keys, named_manifest, service};
 
 #[derive(clap::Args)]
 pub struct Args {

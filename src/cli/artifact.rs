@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-
-use super::progress::shown;
-use super::service::{self, DEFAULT_ORG, DEFAULT_RUN, Service, block_on, note, print, print_json};
-use super::units::parse_milliseconds;
 use client::{Error, Files, Run};
 use protocol::wire::{
     Artifact, ArtifactList, ArtifactPath, ErrorCode, Invalid, ListOptions, Node, NodeKind, OrgId, RunId, RunKey,
     escape_name,
 };
+
+use super::progress::shown;
+use super::service::{self, DEFAULT_ORG, DEFAULT_RUN, Service, block_on, note, print, print_json};
+use super::units::parse_milliseconds;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::service::{print, print_json};
 use services::release::audit::{self, DEFAULT_EXEMPTIONS, Exemption, Finding, Report};
+
+use super::service::{print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {

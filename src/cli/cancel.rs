@@ -2,8 +2,9 @@
 
 use std::process::ExitCode;
 
-use super::service::{Files, Service, block_on, print, print_json};
 use protocol::wire::{CancelAnswer, CancelScope, CancelState, OpId, OrgId, RunId};
+
+use super::service::{Files, Service, block_on, print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,17 +4,17 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, ensure};
-use clap::builder::NonEmptyStringValueParser;
-
-use super::service::{note, print};
-use super::settings::{Settings, named_manifest};
-use super::{audit, smoke};
 use build_info::build_id;
+use clap::builder::NonEmptyStringValueParser;
 use config::Config;
 use policy::manifest::Manifest;
 use protocol::wire::Digest;
 use services::control_dir::records::{self, Assets, Attestation, Record, Requirement};
 use services::release::cutover::{conclude, record_pins, record_report};
+
+use super::service::{note, print};
+use super::settings::{Settings, named_manifest};
+use super::{audit, smoke};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::settings::{Settings, named_manifest, set};
 use policy::manifest::Manifest;
 use services::forwarding::listen::run_service;
+
+use super::settings::{Settings, named_manifest, set};
 
 #[derive(clap::Args)]
 pub struct Args {

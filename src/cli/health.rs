@@ -8,15 +8,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use client::transport::{Endpoint, Transport, read_whole, whole};
+use config::Config;
 use http::Method;
+use protocol::routes;
+use protocol::wire::{ErrorBody, Health, Readiness};
 use tokio::time::timeout;
 
 use super::serve::ConfigArgs;
 use super::service::{block_on, note, print, print_json};
-use client::transport::{Endpoint, Transport, read_whole, whole};
-use config::Config;
-use protocol::routes;
-use protocol::wire::{ErrorBody, Health, Readiness};
 
 const ANSWER_MAX_BYTES: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-
-use super::service::{note, print};
 use config::Config;
 use sandbox::host::keys::KeyFiles;
 use sandbox::host::root;
+
+use super::service::{note, print};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-
-use super::service::{print, print_json};
-use super::settings::{Settings, named_keys, set};
 use config::Config;
 use config::files;
 use protocol::verify::{Expected, Verifier};
 use protocol::wire::{OpId, OpKey, OrgId, RunId, RunKey};
 use services::ledger::chain::{self, HEADS_VERSION, Heads};
 use services::ledger::{self, Database, Entry, Event, EventType, events, runs};
+
+use super::service::{print, print_json};
+use super::settings::{Settings, named_keys, set};
 
 const PAGE: i64 = 1000;
 

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
+use protocol::wire::{OpList, OpState, OrgId, RunSummary};
 
 use super::service::{Files, Service, block_on, print, print_json};
 use super::units::size;
-use protocol::wire::{OpList, OpState, OrgId, RunSummary};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,13 +4,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Context;
+use client::{Allow, FRESH_RUN_EXPIRY, Run};
+use frontends::mcp::{Server, Session, Settings};
+use protocol::wire::{BROWSER_PROFILE, DEFAULT_PROFILE, Network, OrgId, RunId, RunKey};
 use rmcp::ServiceExt;
 
 use super::run::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, Files, Service, block_on};
-use client::{Allow, FRESH_RUN_EXPIRY, Run};
-use frontends::mcp::{Server, Session, Settings};
-use protocol::wire::{BROWSER_PROFILE, DEFAULT_PROFILE, Network, OrgId, RunId, RunKey};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,11 +3,11 @@
 use std::process::ExitCode;
 
 use anyhow::ensure;
+use protocol::wire::ProfileView;
 use serde_json::Value;
 
 use super::service::{Files, Service, block_on, print, print_json};
 use super::units::size;
-use protocol::wire::ProfileView;
 
 const PROGRAMS_SHOWN: usize = 12;
 

@@ -7,12 +7,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::ensure;
-
-use super::service::{block_on, print, print_json};
 use client::{Client, nothing_listens};
 use config::{Config, SOCKET_VARIABLE};
 use protocol::wire::DEFAULT_PROFILE;
 use services::selftest::{self, Finding, Group, Options, Report};
+
+use super::service::{block_on, print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {

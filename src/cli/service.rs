@@ -6,10 +6,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-
-use super::verify::read_keys;
 use client::{Builder, Client, nothing_listens};
 use config::{Config, ROOT_VARIABLE, SOCKET_VARIABLE};
+
+use super::verify::read_keys;
 
 pub const DEFAULT_ORG: &str = "local";
 /// The run of a command that needs files to last and names none.

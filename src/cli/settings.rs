@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-
-use super::verify::read_keys;
 use config::Config;
 use config::files;
 use policy::manifest::Manifest;
 use protocol::verify::TrustedKeys;
 use services::control_dir::tokens;
 use services::release::trial::Service;
+
+use super::verify::read_keys;
 
 #[derive(clap::Args)]
 pub struct Settings {

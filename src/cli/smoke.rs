@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::service::{block_on, print, print_json};
-use super::settings::{Settings, named_keys, named_manifest, service};
 use config::Config;
 use services::release::smoke::{self, Expectations, Report};
 use services::release::trial::Finding;
+
+use super::service::{block_on, print, print_json};
+use super::settings::{Settings, named_keys, named_manifest, service};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,12 +2,13 @@
 
 use std::process::ExitCode;
 
-use super::service::{note, print};
-use super::settings::Settings;
 use config::Config;
 use config::files;
 use protocol::wire::{Digest, OrgId};
 use services::control_dir::tokens::{self, Holder, Tokens};
+
+use super::service::{note, print};
+use super::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Args {

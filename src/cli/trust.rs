@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use protocol::wire::Digest;
+use services::control_dir::trust;
+
 use super::service::print;
 use super::settings::Settings;
 use super::verify::read_keys;
-use protocol::wire::Digest;
-use services::control_dir::trust;
 
 #[derive(clap::Args)]
 pub struct Args {

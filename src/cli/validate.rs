@@ -5,13 +5,13 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Context;
-
-use super::serve::ConfigArgs;
 use config::Config;
 use policy::manifest::{Manifest, Mount};
 use policy::mistake::Mistake;
 use policy::syscalls::{self, SyscallList};
 use sandbox::host::runtime::resolve_source;
+
+use super::serve::ConfigArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

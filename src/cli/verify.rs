@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use serde_json::Value;
-
 use policy::manifest::Manifest;
 use protocol::verify::{self, Expected, Pin, Received, Rejection, TrustedKeys, Verifier};
 use protocol::wire::{Chunk, Digest, Dispatch, OperationResult, Submitted};
+use serde_json::Value;
 
 #[derive(clap::Args)]
 pub struct Args {

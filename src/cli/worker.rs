@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::settings::{Settings, set};
 use services::forwarding::listen::run_service;
+
+use super::settings::{Settings, set};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use protocol::verify::{TrustedKeys, Verifier};
+use protocol::wire::DEFAULT_SOCKET;
 use tokio::sync::Mutex;
 
 use super::private::PrivateDaemon;
@@ -11,8 +13,6 @@ use super::transport::{Endpoint, Transport};
 use super::trust::{KeySource, Trust};
 use super::turn::Turns;
 use super::{Client, Error, Shared, nothing_listens, pinning};
-use protocol::verify::{TrustedKeys, Verifier};
-use protocol::wire::DEFAULT_SOCKET;
 
 const SOCKET_VARIABLE: &str = "HUMANWORK_SANDBOX_SUPERVISOR_SOCK";
 const BINARY_VARIABLE: &str = "SANDBOX_SUPERVISOR_BIN";

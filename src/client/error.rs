@@ -1,8 +1,9 @@
 //! All that can go wrong, with a variant for each status but `ok`.
 
-use super::{Outcome, TransportError};
 use protocol::verify::Rejection;
 use protocol::wire::{ApiError, ErrorCode, Invalid, Status};
+
+use super::{Outcome, TransportError};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -7,13 +7,13 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use http::{Method, header};
 use parking_lot::Mutex;
+use protocol::wire::{Artifact, ArtifactList, ArtifactPath, Digest, Hasher, ListOptions, Node, OpId, UploadOptions};
 use reqwest::Body;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 
 use super::transport::{escaped, next_piece, streamed, whole};
 use super::{Client, Error, typed};
-use protocol::wire::{Artifact, ArtifactList, ArtifactPath, Digest, Hasher, ListOptions, Node, OpId, UploadOptions};
 
 const PIECE_BYTES: usize = 128 << 10;
 

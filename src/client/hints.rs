@@ -7,11 +7,11 @@ pub(super) mod advice;
 use std::collections::BTreeSet;
 use std::fmt;
 
+use protocol::wire::{Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, SandboxPath, Skipped};
 use serde_json::json;
 
 use self::advice::{ADVICE, say, shows};
 use super::outcome::in_payload;
-use protocol::wire::{Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, SandboxPath, Skipped};
 
 /// How much of the end of stderr a guess looks at.
 pub(super) const STDERR_TAIL_BYTES: usize = 4096;

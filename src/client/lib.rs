@@ -1,17 +1,5 @@
 //! An async client of a supervisor, a worker or a gateway. It verifies every result unless told not to.
 //!
-//! ```no_run
-//! # async fn example() -> Result<(), sandbox_supervisor::client::Error> {
-//! use sandbox_supervisor::client::Client;
-//!
-//! let run = Client::builder().development(true).connect().await?.new_run("local")?;
-//! let outcome = run.exec(["python3", "-c", "open('answer', 'w').write('42')"]).await?;
-//! assert_eq!(outcome.exit_code, Some(0));
-//! assert_eq!(run.files().read("answer").await?, b"42");
-//! # Ok(())
-//! # }
-//! ```
-//!
 //! A client sends a dispatch again only while a busy service has not accepted it. After an [`Error::Transport`],
 //! sending the same [`Dispatch`] again is safe for as long as the service remembers it.
 
@@ -45,39 +33,37 @@ pub mod transport;
 mod trust;
 mod turn;
 
-#[cfg(test)]
-use protocol::wire;
 use std::sync::Arc;
 use std::time::Duration;
-
-use http::{Method, Response, StatusCode, header};
-use reqwest::Body;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-use tokio::sync::Mutex;
 
 pub use builder::Builder;
 pub use error::Error;
 pub use files::{Download, Files, Step};
 pub use folder::Transfer;
 pub use hints::Hint;
+use http::{Method, Response, StatusCode, header};
 pub use outcome::Outcome;
+use overflow::Overflow;
 #[doc(hidden)]
 pub use private::nothing_listens;
-pub use run::{Allow, Run};
-pub use stream::{Event, OutputStream};
-pub use transport::TransportError;
-#[doc(hidden)]
-pub use {hints::respell, overflow::overflow_of, run::normal_path};
-
-use overflow::Overflow;
 use protocol::routes;
 use protocol::verify::{self, Expected, ReceivedHashes};
+#[cfg(test)]
+use protocol::wire;
 use protocol::wire::{
     ApiError, ArtifactPath, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Digest, Dispatch, Health, Input,
     Keys, ManifestView, NDJSON, OpId, OpKey, OpState, OpStatus, Operation, OperationResult, RunKey, Stream, Submitted,
 };
+use reqwest::Body;
+pub use run::{Allow, Run};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+pub use stream::{Event, OutputStream};
+use tokio::sync::Mutex;
+pub use transport::TransportError;
 use transport::{Transport, read_whole, whole};
+#[doc(hidden)]
+pub use {hints::respell, overflow::overflow_of, run::normal_path};
 
 /// The largest inline output, written with JSON's longest escapes, and a full run's list of files.
 const ANSWER_MAX_BYTES: usize = 512 << 20;

@@ -1,8 +1,9 @@
 //! The lists of stored runs and of operations.
 
-use super::{Client, Error};
 use protocol::routes;
 use protocol::wire::{OpList, OpListOptions, OrgId, RunList, RunListOptions};
+
+use super::{Client, Error};
 
 fn with_query(route: &str, options: &impl serde::Serialize) -> String {
     format!("{route}?{}", serde_urlencoded::to_string(options).expect("the options are plain values"))

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 
+use protocol::wire::{Artifact, Node, OperationResult, PARTIAL_FOLDER};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Hint;
-use protocol::wire::{Artifact, Node, OperationResult, PARTIAL_FOLDER};
 
 /// A result that has verified, unless the client was told not to verify. It dereferences to the result.
 #[derive(Clone, Debug)]

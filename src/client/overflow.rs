@@ -1,9 +1,10 @@
 //! The rest of a stream that passed its cap, which `onOutputCap: "store"` leaves in the run.
 
-use super::{Download, Error, Files};
 use protocol::wire::{
     ApiError, Artifact, Dispatch, Encoding, ErrorCode, OVERFLOW_FOLDER, OnOutputCap, OperationResult, Stream,
 };
+
+use super::{Download, Error, Files};
 
 /// The artifacts that continue a result's streams.
 #[doc(hidden)]

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use protocol::routes;
+use protocol::wire::ProfileView;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Client, Error};
-use protocol::routes;
-use protocol::wire::ProfileView;
 
 /// How long a manifest is used to resolve names before it is fetched again.
 const LIFETIME: Duration = Duration::from_secs(30);

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use http::{Method, header};
-use serde_json::Value;
-
-use super::hints::{advice::ADVICE, find_approved};
-use super::transport::whole;
-use super::{Client, Error, Files, Outcome, fresh_name, to_json, typed};
 use protocol::routes;
 use protocol::wire::{
     BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OnOutputCap, OpKey, Operation, ProfileView, RunExpiry,
     RunKey, RunUsage, SandboxPath,
 };
+use serde_json::Value;
+
+use super::hints::{advice::ADVICE, find_approved};
+use super::transport::whole;
+use super::{Client, Error, Files, Outcome, fresh_name, to_json, typed};
 
 /// What a program may start besides itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 
 use http::{Response, StatusCode, header};
+use protocol::verify::{self, Expected, Received, ReceivedHashes};
+use protocol::wire::{Chunk, NDJSON, OperationResult, Stream, Submitted};
 use reqwest::Body;
 use serde_json::Value;
 
@@ -10,8 +12,6 @@ use super::hints::STDERR_TAIL_BYTES;
 use super::overflow::Overflow;
 use super::transport::{Lines, TransportError};
 use super::{ANSWER_MAX_BYTES, Client, Error, Outcome, carried_result, complaints_of, result_in};
-use protocol::verify::{self, Expected, Received, ReceivedHashes};
-use protocol::wire::{Chunk, NDJSON, OperationResult, Stream, Submitted};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]

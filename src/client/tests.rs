@@ -3,13 +3,13 @@
 use axum::Router;
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
+use protocol::verify::TrustedKeys;
+use protocol::wire::{ErrorCode, Readiness, Stream};
 use serde_json::{Value, json};
 
 use super::transport::Endpoint;
 use super::*;
 use crate::fixture::{self, denied, key, patched, public_pem, result_for, sign};
-use protocol::verify::TrustedKeys;
-use protocol::wire::{ErrorCode, Readiness, Stream};
 
 fn sent() -> Dispatch {
     Dispatch::parse(fixture::dispatch().to_string().as_bytes()).unwrap().dispatch

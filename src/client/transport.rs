@@ -12,10 +12,9 @@ use futures_util::Stream;
 use http::{HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use protocol::wire::ArtifactPath;
 #[doc(hidden)]
 pub use reqwest::Body;
-
-use protocol::wire::ArtifactPath;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' default of ten seconds, so that a request does not meet a closing connection.

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use protocol::verify::{Expected, Rule, TrustedKeys, Verifier};
+use protocol::wire::OperationResult;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
 use super::{Client, Error, pinning};
-use protocol::verify::{Expected, Rule, TrustedKeys, Verifier};
-use protocol::wire::OperationResult;
 
 pub enum KeySource {
     Given,

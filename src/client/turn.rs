@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use protocol::wire::{ApiError, ErrorCode, OpKey};
 use tokio_util::sync::CancellationToken;
 
 use super::Error;
-use protocol::wire::{ApiError, ErrorCode, OpKey};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);

@@ -9,10 +9,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Context;
 use parking_lot::Mutex;
+use protocol::wire::json;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use protocol::wire::json;
 
 pub const PUBLIC: u32 = 0o644;
 pub const SECRET: u32 = 0o600;

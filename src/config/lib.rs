@@ -10,15 +10,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use serde::Deserialize;
-use toml::de::{DeTable, DeValue};
-
-pub use proxy::*;
-pub use sections::*;
-pub use services::*;
-
 use policy::mistake::{Mistake, line_at, require};
 use protocol::wire::DEFAULT_SOCKET;
+pub use proxy::*;
+pub use sections::*;
+use serde::Deserialize;
+pub use services::*;
+use toml::de::{DeTable, DeValue};
 
 /// Read when no `--config` is given, if it exists.
 pub const DEFAULT_CONFIG: &str = "/etc/sandbox-supervisor/config.toml";

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Deserialize;
-
 use policy::egress::Target;
 use policy::mistake::{Mistake, require};
+use serde::Deserialize;
 
 pub const DEFAULT_PROXY_SOCKET: &str = "/run/sandbox-supervisor-proxy/proxy.sock";
 

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use ipnet::Ipv4Net;
-use serde::Deserialize;
-
 use policy::mistake::{Mistake, require};
 use protocol::wire::Digest;
+use serde::Deserialize;
 
 const GIB: u64 = 1 << 30;
 

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-
 use policy::mistake::{Mistake, require};
 use protocol::wire::{BODY_MAX_BYTES, DEFAULT_PROFILE, OrgId, check_id};
+use serde::Deserialize;
 
 pub const DEFAULT_CONTROL_DIR: &str = "/var/lib/sandbox-control";
 const DEFAULT_LEDGER: &str = "/var/lib/sandbox-gateway/ledger.sqlite";

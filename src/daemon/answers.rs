@@ -12,6 +12,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
+use protocol::wire::{ApiError, Chunk, Encoding, ErrorCode, NDJSON, Stream};
 use serde_json::value::RawValue;
 use tokio::io::{AsyncBufReadExt, Lines};
 use tokio::sync::OwnedSemaphorePermit;
@@ -20,7 +21,6 @@ use tokio_util::io::StreamReader;
 use super::registry::Known;
 use super::spool::Spool;
 use super::{Daemon, to_json};
-use protocol::wire::{ApiError, Chunk, Encoding, ErrorCode, NDJSON, Stream};
 
 const JSON: &str = "application/json";
 

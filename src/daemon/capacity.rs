@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
 use config::Config;
 use policy::admission::Admitted;
 use protocol::wire::{ApiError, ErrorCode};
 use sandbox::host::load::{Booking, Demand, Load};
 use server::holding;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// A repeat holds its connection until the operation ends, even if its caller has left.
 const WAITING_REPEATS_MAX: usize = 1024;

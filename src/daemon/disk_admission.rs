@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::operation::Services;
 use config::Config;
 use policy::admission::Admitted;
 use protocol::wire::{Check, OrgId};
 use store::Store;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::operation::Services;
 
 const CHECK: &str = "diskRoom";
 const FIX: &str = "delete runs, which `sandbox-supervisor runs` lists; or enlarge the disk or disk.imageBytes; or, \

@@ -5,6 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use policy::admission::{self, Admitted, Verdict};
+use protocol::wire::{ApiError, Dispatch, ErrorCode, Network, Reason, Submitted};
+use sandbox::Parked;
+use sandbox::command::{Forward, Interruption, Watchdog};
+use sandbox::host::network::Unavailable;
+use store::{Hold, StateLease};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::answers::Answer;
@@ -15,12 +21,6 @@ use super::{Daemon, to_json};
 use crate::evidence::{Outcome, Subject};
 use crate::metrics::{Phase, Timings};
 use crate::operation::{self, Job};
-use policy::admission::{self, Admitted, Verdict};
-use protocol::wire::{ApiError, Dispatch, ErrorCode, Network, Reason, Submitted};
-use sandbox::Parked;
-use sandbox::command::{Forward, Interruption, Watchdog};
-use sandbox::host::network::Unavailable;
-use store::{Hold, StateLease};
 
 /// What an admitted dispatch holds while it waits.
 struct Ticket {

@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
+use protocol::wire::OpKey;
 use serde::{Deserialize, Serialize};
 
 use crate::evidence::Subject;
-use protocol::wire::OpKey;
 
 const REPEAT_WINDOW: Duration = Duration::from_secs(600);
 /// A segment takes records for its first 15 seconds, while it can still keep them for the whole window.
@@ -241,8 +241,9 @@ impl Journal {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use protocol::wire::{Digest, Network};
+
+    use super::*;
 
     fn subject(id: &str) -> Subject {
         Subject {

@@ -27,24 +27,23 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
-use tokio::runtime::Handle;
-use tokio::sync::Notify;
-
-pub use readiness::survey;
-pub use server::{Stop, run_one, serve};
-
-use crate::disk_rations::DiskRations;
-use crate::evidence::Witness;
-use crate::operation::Services;
 use config::Config;
 use policy::limits::ProfileLimits;
 use policy::{Root, SANDBOX_ID};
 use protocol::wire::{DEFAULT_PROFILE, Keys, ManifestView, ProfileView};
+pub use readiness::survey;
 use sandbox::Builder;
 use sandbox::host::keys::KeyFiles;
 use sandbox::host::network::ProxyNetwork;
 use sandbox::host::{Host, Purpose, load};
+pub use server::{Stop, run_one, serve};
 use store::{DataDisk, Store};
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+use crate::disk_rations::DiskRations;
+use crate::evidence::Witness;
+use crate::operation::Services;
 
 struct Daemon {
     config: Config,

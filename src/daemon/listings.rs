@@ -8,15 +8,15 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::Uri;
 use parking_lot::Mutex;
-
-use super::Daemon;
-use super::registry::Live;
-use super::routes::off_thread;
 use protocol::wire::{
     ApiError, FAILURES_LISTED_MAX, OpFailure, OpList, OpListOptions, OpState, OpSummary, OperationResult, OrgId,
     Reason, RunList, RunListOptions, Status,
 };
 use server::query;
+
+use super::Daemon;
+use super::registry::Live;
+use super::routes::off_thread;
 
 /// Of all orgs together.
 const FAILURES_KEPT_MAX: usize = 2000;

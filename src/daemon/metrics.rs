@@ -8,7 +8,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-
 use protocol::wire::{OperationResult, Reason};
 
 type Labels<const COUNT: usize> = [(&'static str, String); COUNT];

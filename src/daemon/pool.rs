@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use config::Config;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
-
-use super::pool_balance::{Level, Step, next_step};
-use crate::operation::Services;
-use config::Config;
 use policy::admission::Kind;
 use policy::manifest::Handler;
 use protocol::wire::DEFAULT_PROFILE;
 use sandbox::Parked;
+
+use super::pool_balance::{Level, Step, next_step};
+use crate::operation::Services;
 
 /// The parked sandboxes of one kind.
 struct Shelf {

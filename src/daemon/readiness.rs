@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use config::Config;
+use parking_lot::Mutex;
 use protocol::wire::{self, Check, Health};
 use sandbox::host::readiness::sysctls;
 use sandbox::host::{Host, Purpose, readiness};

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
+use protocol::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey, RunKey};
+use sandbox::command::{CommandHandle, Interruption};
 use tokio::sync::Notify;
 
 use super::journal::Place;
 use super::result_budget::{Account, Charge, ResultBudget};
 use super::spool::{Spool, SpoolFile};
-use protocol::wire::{ApiError, CancelScope, Digest, ErrorCode, OpId, OpKey, RunKey};
-use sandbox::command::{CommandHandle, Interruption};
 
 const EARLY_CANCEL_WINDOW: Duration = Duration::from_secs(60);
 const EARLY_CANCELS_MAX: usize = 65_536;

@@ -9,6 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use bytes::Bytes;
+use config::Admission;
+use policy::admission::Verdict;
+use protocol::wire::{Reason, RunKey};
+use sandbox::command::Forward;
 
 use super::journal::{self, End, Journal, Place};
 use super::registry::{Beside, Known, Live, Registry};
@@ -16,10 +20,6 @@ use super::result_budget::{Account, Charge, ResultBudget};
 use super::spool::{SPOOL_EXTENSION, Spool, SpoolFile, Writer, Written};
 use super::to_json;
 use crate::evidence::{Outcome, Subject, Witness};
-use config::Admission;
-use policy::admission::Verdict;
-use protocol::wire::{Reason, RunKey};
-use sandbox::command::Forward;
 
 pub struct Results {
     pub registry: Arc<Registry>,

@@ -13,16 +13,16 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use serde_json::json;
-
-use super::registry::Known;
-use super::{Daemon, disk_admission, files, listings, to_json};
 use protocol::routes;
 use protocol::wire::{
     self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, OpId, OpKey, OpState,
 };
 use sandbox::command::Interruption;
+use serde_json::json;
 use server::Params;
+
+use super::registry::Known;
+use super::{Daemon, disk_admission, files, listings, to_json};
 
 const JSON: &str = "application/json";
 const CANCEL_BODY_MAX_BYTES: usize = 64 << 10;

@@ -6,8 +6,13 @@ use std::time::Duration;
 
 use axum::Router;
 use bytes::Bytes;
+use config::Config;
 use hyper_util::server::graceful::GracefulShutdown;
+use protocol::wire::{ApiError, ErrorCode, Submitted};
+use sandbox::command::Interruption;
 use sd_notify::NotifyState;
+use store::Store;
+use sys::memory;
 use tokio::runtime::{self, Handle, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, Semaphore};
@@ -16,11 +21,6 @@ use tokio::time::{sleep, timeout};
 
 use super::socket::{self, Socket};
 use super::{Daemon, routes};
-use config::Config;
-use protocol::wire::{ApiError, ErrorCode, Submitted};
-use sandbox::command::Interruption;
-use store::Store;
-use sys::memory;
 
 const CONNECTIONS_MAX: usize = 8192;
 /// For file transfers and health, beside one for each running operation.

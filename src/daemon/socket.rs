@@ -9,9 +9,8 @@ use anyhow::{Context, bail, ensure};
 use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket};
 use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::{Group, geteuid};
-use tokio::net::{UnixListener, UnixStream};
-
 use sys::kernel::peer_groups;
+use tokio::net::{UnixListener, UnixStream};
 
 pub struct Socket {
     pub listener: UnixListener,

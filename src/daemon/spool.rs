@@ -9,11 +9,11 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
+use protocol::wire::Chunk;
+use sandbox::command::{CommandHandle, Forward, Interruption};
 use tokio::sync::watch;
 
 use super::result_budget::{Account, Charge, ResultBudget};
-use protocol::wire::Chunk;
-use sandbox::command::{CommandHandle, Forward, Interruption};
 
 pub const SPOOL_EXTENSION: &str = "output";
 /// Lines stay in memory until they make this much, so most operations never need a file. Readers get as much at once.

@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use config::Disk;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statvfs::statvfs;
 use parking_lot::Mutex;
-
-use super::retry_until;
-use config::Disk;
 use sys::spawn::{find_on_path, run_tool};
 use sys::{loop_device, xfs};
+
+use super::retry_until;
 
 const FIRST_MAX_BYTES: u64 = 16 << 30;
 const MIB: u64 = 1 << 20;

@@ -7,12 +7,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
-
-use super::quota_warnings::QuotaWarnings;
-use super::retry_until;
 use policy::Root;
 use policy::limits::Quota;
 use sys::quota::{Record, project_of, read, set_limits, set_project};
+
+use super::quota_warnings::QuotaWarnings;
+use super::retry_until;
 
 /// Four projects for each uid from here, then those of lasting folders.
 const FIRST_PROJECT: u32 = 0x4000_0000;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use controls::{Layer, without};
+use protocol::wire::{ApiError, Dispatch, Network, Reason, SandboxPath};
+
 use super::limits::ProfileLimits;
 use super::manifest::{Handler, Manifest, OperationEntry, PROBE_PATH, Profile, split_probe};
 use super::{Root, egress};
-use controls::{Layer, without};
-use protocol::wire::{ApiError, Dispatch, Network, Reason, SandboxPath};
 
 /// Why an operation did not end `ok`, and what to change. The message holds no host path.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
+use protocol::wire::{
+    DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Dispatch, MEMORY_MIN_BYTES, PIDS_MIN, STACK_MIN_BYTES, default_limits,
+};
 use serde::{Deserialize, Serialize};
 
 use super::Root;
 use super::mistake::{Mistake, require};
-use protocol::wire::{
-    DEFAULT_STDIO_MAX_BYTES, DEFAULT_TIMEOUT_MS, Dispatch, MEMORY_MIN_BYTES, PIDS_MIN, STACK_MIN_BYTES, default_limits,
-};
 
 /// A multiple of every page size, so that a limit reads back as it was written.
 pub const BYTE_LIMIT_STEP: u64 = 64 << 10;

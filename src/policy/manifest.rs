@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use protocol::wire::{ArtifactPath, Digest, Network, SandboxPath, with_default_limits};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::limits::ProfileLimits;
 use super::mistake::{Mistake, read_json};
 use super::{Root, validation};
-use protocol::wire::{ArtifactPath, Digest, Network, SandboxPath, with_default_limits};
 
 pub const MANIFEST_VERSION: u32 = 1;
 pub const BUILT_IN_MANIFEST: &str = include_str!("../../policy/operation-manifest.json");

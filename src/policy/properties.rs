@@ -5,12 +5,12 @@ use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
+use protocol::wire::{Dispatch, SandboxPath, Status};
 use serde_json::{Value, json};
 
 use super::admission::admit;
 use super::limits::BYTE_LIMIT_STEP;
 use super::manifest::{BUILT_IN_MANIFEST, Manifest, PROBE_PATH};
-use protocol::wire::{Dispatch, SandboxPath, Status};
 
 const PROGRAMS: [&str; 7] =
     ["/usr/bin/a", "/usr/bin/missing", "/usr/bin/sub/a", "/opt/b", "/workspace/tmp/c", "/workspace/tmpx/c", PROBE_PATH];

@@ -1,10 +1,10 @@
 use std::collections::BTreeSet;
 
+use protocol::wire::{Digest, Dispatch, default_limits, protocol_schema};
 use serde_json::{Value, json};
 
 use super::manifest::{BUILT_IN_MANIFEST, Manifest};
 use super::mistake::Mistake;
-use protocol::wire::{Digest, Dispatch, default_limits, protocol_schema};
 
 /// The mistake in the built-in manifest with one value changed, and the line of the file that it points at.
 fn mistake_with(pointer: &str, value: Value) -> (Mistake, String) {

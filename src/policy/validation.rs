@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use protocol::wire::{DEFAULT_PROFILE, Network, SandboxPath, check_id};
+
 use super::manifest::{Handler, Manifest, OperationEntry, Profile, Runtime};
 use super::mistake::{Mistake, require};
 use super::{Root, egress, forbidden};
-use protocol::wire::{DEFAULT_PROFILE, Network, SandboxPath, check_id};
 
 /// The supervisor makes these itself, so a runtime cannot put anything at or under them.
 const RESERVED_TARGETS: [&str; 7] = ["/dev", "/etc", "/proc", "/selftest", "/sys", "/tmp", "/workspace"];

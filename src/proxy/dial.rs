@@ -8,7 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use client::tls::client_config;
+use config::ProxyConfig;
+use controls::{Layer, without};
 use futures_util::future::select_ok;
+use policy::egress::{Refusal, Target, TargetHost, check_address};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -17,10 +21,6 @@ use tokio_rustls::client::TlsStream;
 
 use super::request::Request;
 use super::session::Operation;
-use client::tls::client_config;
-use config::ProxyConfig;
-use controls::{Layer, without};
-use policy::egress::{Refusal, Target, TargetHost, check_address};
 
 /// The head start that each of a name's addresses has over the next.
 const STAGGER: Duration = Duration::from_millis(250);

@@ -4,6 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use config::ProxyConfig;
+use policy::egress::Target;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -13,8 +15,6 @@ use super::journal::{Journal, Traffic};
 use super::relay::{Activity, Broken, Leg, Sink, Source, discard, ends, read_head, read_line};
 use super::request::{self, Body, Request};
 use super::session::Operation;
-use config::ProxyConfig;
-use policy::egress::Target;
 
 /// Closing a socket with unread bytes resets it, which can cost the client the end of an answer.
 const LINGER: Duration = Duration::from_secs(2);

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-
 use policy::egress::Target;
 use policy::egress::handoff::{ANY_HOST, RECORDS_MAX, Report, to_line};
 use protocol::wire::EgressRecord;
+use tokio::sync::Notify;
 
 #[derive(Default)]
 pub struct Journal {

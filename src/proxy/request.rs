@@ -1,7 +1,6 @@
 //! Reads a request's head. Pure, and strict wherever an origin might read the same bytes differently.
 
 use httparse::{EMPTY_HEADER, Header, Status};
-
 use policy::egress::{Target, split_port};
 
 const HEADERS_MAX: usize = 256;

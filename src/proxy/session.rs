@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use policy::egress::handoff::{Grant, Hello, Report, VERSION, to_line};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::{TcpListener, UnixStream};
@@ -14,7 +15,6 @@ use tokio::task::JoinSet;
 
 use super::journal::Journal;
 use super::{ACCEPT_PAUSE, Proxy, exchange};
-use policy::egress::handoff::{Grant, Hello, Report, VERSION, to_line};
 
 const HELLO_MAX_BYTES: u64 = 1 << 20;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);

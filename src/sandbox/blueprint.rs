@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-
-use crate::host::Host;
-use crate::host::assets::Sealed;
-use crate::host::stamp::Stamp;
 use policy::admission::Kind;
 use policy::manifest::{OperationEntry, Profile, SeccompProfile};
 use policy::plan::mounts::Source;
 use policy::plan::seccomp::{self, Arch};
 use policy::plan::{Inputs, Plan, Tools};
 use protocol::wire::is_within;
+
+use crate::host::Host;
+use crate::host::assets::Sealed;
+use crate::host::stamp::Stamp;
 
 /// A runtime may mount hundreds of its folders, and none ever changes.
 const IMMUTABLE: &str = "/nix/store";

@@ -12,14 +12,14 @@ use landlock::{
 use nix::dir::{Dir, Type};
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{Mode, fstat};
-
-use crate::host::Host;
-use crate::host::runtime::Approved;
-use crate::observe::{View, real_path};
 use policy::admission::{Admitted, Verdict};
 use policy::manifest::{PROBE_PATH, Profile};
 use policy::plan::access::{Access, Grants};
 use protocol::wire::{Reason, SandboxPath, is_within};
+
+use crate::host::Host;
+use crate::host::runtime::Approved;
+use crate::observe::{View, real_path};
 
 /// A later ABI may handle rights that ordinary programs need and that are not granted here.
 const KNOWN_ABI: u32 = 9;

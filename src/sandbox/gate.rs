@@ -11,7 +11,6 @@ use nix::sys::socket::{
     AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixCredentials, recvmsg,
     sendmsg, setsockopt, socketpair, sockopt,
 };
-
 use policy::manifest::Handler;
 use policy::plan::environment::Environment;
 use sys::process::wait_for;

@@ -9,8 +9,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use controls::Layer;
+use controls::faults::{Step, checkpoint};
 use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, getrlimit};
+use policy::admission::Kind;
+use policy::plan::bwrap::{Word, descriptor};
+use protocol::wire::Observed;
+use sys::mounts;
+use sys::process::{Process, wait_for};
+use sys::spawn::Launch;
 
 use crate::Sandbox;
 use crate::blueprint::{Blueprint, Builder};
@@ -23,14 +31,6 @@ use crate::host::stamp::Stamp;
 use crate::observe::View;
 use crate::resources::{Resources, TornDown};
 use crate::usage::{Baseline, Monitor, QuotaWatch};
-use controls::Layer;
-use controls::faults::{Step, checkpoint};
-use policy::admission::Kind;
-use policy::plan::bwrap::{Word, descriptor};
-use protocol::wire::Observed;
-use sys::mounts;
-use sys::process::{Process, wait_for};
-use sys::spawn::Launch;
 
 const COMPLAINT_MAX_BYTES: u64 = 2048;
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);

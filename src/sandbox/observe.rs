@@ -11,14 +11,14 @@ use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sys::stat::{Mode, fstat, fstatat};
-
-use crate::host::read_text;
-use crate::host::readiness::NAMESPACES;
-use crate::resources::Resources;
 use policy::SANDBOX_ID;
 use policy::plan::mounts::{self, Mount};
 use protocol::wire::Observed;
 use sys::process::Process;
+
+use crate::host::read_text;
+use crate::host::readiness::NAMESPACES;
+use crate::resources::Resources;
 
 /// A rename or mount anywhere on the host can make one confined look-up fail.
 const LOOKUP_ATTEMPTS: usize = 1000;

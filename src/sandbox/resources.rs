@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use controls::faults::{Step, checkpoint};
+use protocol::wire::{Cleanup, EgressRecord};
+use sys::process::{Account, Process};
 
 use crate::host::Host;
 use crate::host::brake::Brake;
@@ -12,9 +15,6 @@ use crate::host::machine::Machine;
 use crate::host::network::Link;
 use crate::host::slots::Slot;
 use crate::host::workspace::Workspace;
-use controls::faults::{Step, checkpoint};
-use protocol::wire::{Cleanup, EgressRecord};
-use sys::process::{Account, Process};
 
 /// After this long a dying process is taken to be waiting for its own throttled writes.
 const PROMPT_DEATH: Duration = Duration::from_millis(20);

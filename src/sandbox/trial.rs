@@ -8,17 +8,17 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use nix::errno::Errno;
 use nix::poll::PollFlags;
-
-use crate::blueprint::Builder;
-use crate::gate::{Exit, Go, Report, Stage};
-use crate::host::is_disk_full;
-use crate::host::readiness::sandbox_fix;
 use policy::Root;
 use policy::admission::Kind;
 use policy::limits::{BYTE_LIMIT_STEP, ProfileLimits};
 use policy::manifest::{Handler, OperationEntry, Profile, SeccompProfile};
 use protocol::wire::{Check, DEFAULT_PROFILE, Network};
 use sys::process::wait_for;
+
+use crate::blueprint::Builder;
+use crate::gate::{Exit, Go, Report, Stage};
+use crate::host::is_disk_full;
+use crate::host::readiness::sandbox_fix;
 
 const WRITTEN_BYTES: u64 = 4 * BYTE_LIMIT_STEP;
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -17,12 +17,12 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::Watcher;
 use hyper_util::service::TowerToHyperService;
+use protocol::wire::{ApiError, ErrorCode, Invalid, NDJSON, RunKey, body_too_large};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::held::holding;
 pub use self::metrics::metrics_response;
 use self::stall::StallLimit;
-use protocol::wire::{ApiError, ErrorCode, Invalid, NDJSON, RunKey, body_too_large};
 
 /// Bounds a request's head, and what one connection buffers of a transfer.
 const BUFFER_MAX_BYTES: usize = 128 << 10;

@@ -3,14 +3,14 @@
 use std::fs::File;
 use std::io::Seek;
 
+use controls::faults::{Step, checkpoint};
+use protocol::wire::{Artifact, ArtifactPath, Node, OpId, RunKey, SkipReason};
 use rusqlite::Connection;
 
 use super::blobs::{BlobId, Pending};
 use super::index::{self, Holding, Queries, Span, Write};
 use super::item::{folder_node, symlink_node};
 use super::{Content, Item, PATHS_MAX_BYTES, SkippedList, Store, StoreError, Upload, new_folders};
-use controls::faults::{Step, checkpoint};
-use protocol::wire::{Artifact, ArtifactPath, Node, OpId, RunKey, SkipReason};
 
 /// Which stored files an entry may take the place of. Folders and symlinks always give way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,11 +16,11 @@ use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, fchmod, futimens};
 use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 use nix::unistd::{UnlinkatFlags, fsync, linkat, syncfs, unlinkat};
+use protocol::wire::{Digest, Hasher, Nanoseconds};
+use sys::kernel::write_back;
 
 use super::item::{permissions, time};
 use super::private_folder;
-use protocol::wire::{Digest, Hasher, Nanoseconds};
-use sys::kernel::write_back;
 
 pub type BlobId = i64;
 
@@ -136,6 +136,7 @@ pub struct Staged {
 }
 
 impl Staged {
+    #[allow(clippy::len_without_is_empty, reason = "it counts what was written; this is no collection")]
     pub fn len(&self) -> u64 {
         self.len
     }

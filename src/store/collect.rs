@@ -6,16 +6,16 @@ use std::ops::Bound;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStringExt;
 
+use controls::{Layer, without};
 use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::fstatat;
+use protocol::wire::{ArtifactPath, Attributes, LOGS_FOLDER, SkipReason, escape_name};
+use sys::tree::{self, Entry, Kind, Modes, Visitor};
 
 use super::index::Span;
 use super::item::attributes_of;
 use super::skipped::Why;
 use super::{Batch, Content, Replaces, Store, StoreError, Upload, new_folders};
-use controls::{Layer, without};
-use protocol::wire::{ArtifactPath, Attributes, LOGS_FOLDER, SkipReason, escape_name};
-use sys::tree::{self, Entry, Kind, Modes, Visitor};
 
 const DEPTH_MAX: usize = 128;
 

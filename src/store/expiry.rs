@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use protocol::wire::RunKey;
 use rusqlite::Connection;
 
 use super::index::{self, Queries, Write, integer};
 use super::removal::{delete_artifacts, delete_run, delete_staged, delete_state};
 use super::users::{Hold, Role};
 use super::{PAGE_ROWS, Store, StoreError, now_ms};
-use protocol::wire::RunKey;
 
 /// How soon a state that could not be removed is tried again.
 const RETRY_MS: i64 = 10_000;

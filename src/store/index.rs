@@ -3,14 +3,14 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use controls::{Layer, without};
 use parking_lot::{Mutex, MutexGuard};
+use protocol::wire::{Artifact, Attributes, Nanoseconds, Node, NodeKind, OpId, RunKey};
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
 use super::blobs::BlobId;
 use super::{Item, PAGE_ROWS, StoreError, format, now_ms};
-use controls::{Layer, without};
-use protocol::wire::{Artifact, Attributes, Nanoseconds, Node, NodeKind, OpId, RunKey};
 
 /// Disk space that is held back, so that a full disk still has room to record a deletion.
 const RESERVE_BYTES: i64 = 1 << 20;

@@ -7,15 +7,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use nix::sys::stat::{UtimensatFlags, fchmod, futimens, mkdirat, utimensat};
 use nix::unistd::{fchown, symlinkat};
+use protocol::wire::{ArtifactPath, Digest, Input, OpKey, RunKey, escape_name, unescape_name};
 use rusqlite::Connection;
 use serde::Serialize;
+use sys::tree::{self, Modes};
 
 use super::index::{self, Span, Stored};
 use super::item::{on_disk, permissions, time};
 use super::pins::Pinned;
 use super::{Item, PATHS_MAX_BYTES, Store, StoreError, new_folders, no_artifact, split_name};
-use protocol::wire::{ArtifactPath, Digest, Input, OpKey, RunKey, escape_name, unescape_name};
-use sys::tree::{self, Modes};
 
 /// A file or a symlink that an operation was shown, as `inputsHash` covers it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -5,12 +5,12 @@ use std::os::unix::ffi::OsStringExt;
 
 use nix::sys::stat::{FileStat, Mode};
 use nix::sys::time::TimeSpec;
-use serde::Serialize;
-
-use super::Staged;
 use protocol::wire::{
     Artifact, ArtifactPath, Attributes, Nanoseconds, Node, NodeKind, OpId, escape_name, unescape_name,
 };
+use serde::Serialize;
+
+use super::Staged;
 
 const NANOSECONDS: i64 = 1_000_000_000;
 

@@ -34,27 +34,25 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Context;
-use tokio::sync::Notify;
-
 use batch::Replaces;
 pub use batch::{Batch, Committed};
 use blobs::Blobs;
 pub use blobs::Staged;
 pub use collect::Collect;
+use config::StoreLimits;
 pub use error::StoreError;
 use index::{Holding, Index, Queries, Span, integer};
 pub use inputs::Shown;
 pub use item::{Content, Item, Upload};
+use protocol::wire::{Artifact, ArtifactPath, RunKey, RunUsage};
 use readers::Readers;
 pub use skipped::SkippedList;
 pub use space::Space;
 use state::States;
 pub use state::{DataDisk, StateLease};
+use tokio::sync::Notify;
 pub use users::Hold;
 use users::Users;
-
-use config::StoreLimits;
-use protocol::wire::{Artifact, ArtifactPath, RunKey, RunUsage};
 
 /// Bounds the memory that one list of paths takes.
 const PATHS_MAX_BYTES: usize = 16 << 20;

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
+use protocol::wire::{OrgId, RunList, RunSummary};
+
 use super::index::{Queries, Span, count};
 use super::{Store, StoreError};
-use protocol::wire::{OrgId, RunList, RunSummary};
 
 /// The last second that RFC 3339 can write.
 const TIME_MAX_MS: u64 = 253_402_300_799_000;

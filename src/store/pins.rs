@@ -6,10 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use protocol::wire::{OpKey, OrgId};
 
 use super::blobs::BlobId;
 use super::{Store, StoreError};
-use protocol::wire::{OpKey, OrgId};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Pinned {

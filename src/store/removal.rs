@@ -1,12 +1,12 @@
 //! Deletes in two steps: the index first, and then the files that it no longer names.
 
+use protocol::wire::{ArtifactPath, OpKey, RunKey};
 use rusqlite::Connection;
 
 use super::blobs::BlobId;
 use super::index::{self, Queries, Span, Write, integer};
 use super::users::Role;
 use super::{PAGE_ROWS, Store, StoreError, no_artifact};
-use protocol::wire::{ArtifactPath, OpKey, RunKey};
 
 pub fn delete_run(index: &Connection, name: &str) -> rusqlite::Result<()> {
     delete_state(index, name)?;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use disk::Image;
 use parking_lot::Mutex;
+use protocol::wire::{OrgId, RunUsage};
 
 use super::index::{Queries, count};
 use super::{Space, Store, StoreError};
-use disk::Image;
-use protocol::wire::{OrgId, RunUsage};
 
 /// The bytes of each org's uploads in progress.
 pub(super) type Arriving = Arc<Mutex<BTreeMap<OrgId, u64>>>;

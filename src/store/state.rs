@@ -6,18 +6,18 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use disk::{Image, Quotas};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, fstat, mkdirat};
 use nix::unistd::{fchown, fsync};
+use policy::limits::Quota;
+use protocol::wire::{Digest, RunKey, RunUsage};
+use sys::tree::{self, Modes};
 
 use super::index::{self, Index, Queries, Write, count};
 use super::state_sizes::Sizes;
 use super::users::{Hold, Role, Users};
 use super::{Store, StoreError, private_folder, state_usage};
-use disk::{Image, Quotas};
-use policy::limits::Quota;
-use protocol::wire::{Digest, RunKey, RunUsage};
-use sys::tree::{self, Modes};
 
 /// The disk under the store. The default has neither quotas nor an image.
 #[derive(Default)]

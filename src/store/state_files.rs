@@ -12,11 +12,11 @@ use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
 use nix::sys::statvfs::fstatvfs;
 use nix::sys::time::TimeSpec;
 use nix::unistd::{fchownat, fsync, linkat, symlinkat};
+use protocol::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey};
+use sys::tree::{self, Kind, Modes};
 
 use super::item::{attributes_of, folder_node, on_disk, permissions, symlink_node, time};
 use super::{Content, Item, Staged, StateLease, Store, StoreError, Upload, new_folders, split_name};
-use protocol::wire::{Artifact, ArtifactPath, Digest, Hasher, RunKey};
-use sys::tree::{self, Kind, Modes};
 
 impl Store {
     pub fn open_state_file(&self, run: &RunKey, path: &ArtifactPath) -> Result<(File, Artifact), StoreError> {

@@ -7,16 +7,16 @@ use std::os::unix::ffi::OsStrExt;
 
 use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::fstatat;
+use protocol::wire::{
+    Artifact, ArtifactPath, Digest, ListOptions, Node, RunKey, SkipReason, Skipped, UnhashedFile, escape_name,
+};
+use sys::tree::{self, Entry, Kind, Modes, Visitor};
 
 use super::collect::artifact_path;
 use super::item::{attributes_of, folder_node, symlink_node};
 use super::skipped::Why;
 use super::state_files::{describe, hash, holes, locate};
 use super::{PATHS_MAX_BYTES, SkippedList, Store, StoreError, split_name};
-use protocol::wire::{
-    Artifact, ArtifactPath, Digest, ListOptions, Node, RunKey, SkipReason, Skipped, UnhashedFile, escape_name,
-};
-use sys::tree::{self, Entry, Kind, Modes, Visitor};
 
 const ENTRIES_MAX: usize = 250_000;
 

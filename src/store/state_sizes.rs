@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use protocol::wire::{OrgId, RunUsage};
 
 use super::StoreError;
 use super::index::{Queries, Span};
 use super::state::States;
-use protocol::wire::{OrgId, RunUsage};
 
 /// Without quotas a state is walked, and then left alone for this many times as long as that took.
 const REST_PER_MEASURE: u32 = 10;

@@ -5,7 +5,6 @@ use std::os::fd::BorrowedFd;
 
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
-
 use protocol::wire::RunUsage;
 use sys::tree::{self, Entry, Modes, Visitor};
 

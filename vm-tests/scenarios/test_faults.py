@@ -313,8 +313,8 @@ class Accidents(Scenario):
         supervisor = self.start_supervisor(systemd=False, config=NO_POOL | {"cgroupRoot": top})
         self.hold(supervisor)
         supervisor.stop(signal.SIGKILL)
-        left = set(supervisor.footprint.leftovers())
-        self.assertLessEqual({"cgroups", "folders", "quota projects"}, left)
+        self.assertIn("parked workspaces without a sandbox", supervisor.footprint.leftovers())
+        self.assertTrue(supervisor.footprint.cgroups() and supervisor.footprint.quota_projects())
         supervisor.start().assert_nothing_remains()
         self.assert_ok(supervisor.run(exec_argv(["true"])))
 

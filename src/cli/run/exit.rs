@@ -2,10 +2,11 @@
 
 use std::process::ExitCode;
 
-use super::watch::Signalled;
-use crate::cli::service::note;
 use client::Error;
 use protocol::wire::{ErrorCode, OperationResult, Reason, Status};
+
+use super::watch::Signalled;
+use crate::cli::service::note;
 
 const TIMEOUT: u8 = 124;
 pub const SANDBOX_FAULT: u8 = 125;

@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use client::{Files, Run, staged_path};
+use protocol::wire::{ArtifactPath, Encoding, ExecArgs, Input, OpId};
 use tokio::io::AsyncReadExt;
 
 use crate::cli::artifact::name_of;
 use crate::cli::progress::shown;
 use crate::cli::service::note;
-use client::{Files, Run, staged_path};
-use protocol::wire::{ArtifactPath, Encoding, ExecArgs, Input, OpId};
 
 /// More than this goes through the store, so that neither memory nor the limit on a request bounds it.
 const INLINE_STDIN_MAX_BYTES: u64 = 256 << 10;

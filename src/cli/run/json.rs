@@ -5,13 +5,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
+use client::Error;
+use config::Config;
+use protocol::wire::{BODY_MAX_BYTES, Dispatch, ErrorBody, OperationResult, Status, Submitted};
 
 use super::exit;
 use super::watch::{Signals, cancelling_at_signal};
 use crate::cli::service::{Files, Service, block_on, print_json};
-use client::Error;
-use config::Config;
-use protocol::wire::{BODY_MAX_BYTES, Dispatch, ErrorBody, OperationResult, Status, Submitted};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit code: 0 for the status ok, whatever the program's own; otherwise as for `run`.")]

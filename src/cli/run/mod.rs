@@ -13,6 +13,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
+use client::{Allow, Error, Outcome, Run, normal_path};
+use protocol::wire::{
+    ArtifactPath, Dispatch, ExecArgs, Input, LimitHit, Network, OnOutputCap, OpId, Operation, OrgId, RequestedLimits,
+    RunId, RunKey, SandboxPath, Status,
+};
 
 pub use self::exit::SANDBOX_FAULT;
 use self::inputs::Staged;
@@ -20,11 +25,6 @@ use self::spool::Spool;
 pub(super) use self::watch::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, DEFAULT_RUN, Files, Service, block_on, note, print_json};
 use super::units::{parse_bytes, parse_duration, parse_milliseconds};
-use client::{Allow, Error, Outcome, Run, normal_path};
-use protocol::wire::{
-    ArtifactPath, Dispatch, ExecArgs, Input, LimitHit, Network, OnOutputCap, OpId, Operation, OrgId, RequestedLimits,
-    RunId, RunKey, SandboxPath, Status,
-};
 
 const EXIT_CODES: &str = "Exit code: the program's own, or 124 for a timeout, 125 for a fault of the sandbox, 126 for a \
                           denial, 127 for a missing program and 128+n for a signal.";

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use crate::cli::progress::shown;
 use client::{Error, Outcome, Run, overflow_of};
 use protocol::wire::{NodeKind, Stream};
+
+use crate::cli::progress::shown;
 
 /// Returns remarks for the user. `is_throwaway` says that the run ends with this command.
 pub async fn save(run: &Run, outcome: &Outcome, folder: &Path, is_throwaway: bool) -> anyhow::Result<Vec<String>> {

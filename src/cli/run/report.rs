@@ -1,9 +1,10 @@
 //! What `run` says besides the program's output, in the names of its own options.
 
-use super::Args;
-use crate::cli::service::note;
 use client::{Outcome, Run, respell};
 use protocol::wire::{DEFAULT_PROFILE, Status};
+
+use super::Args;
+use crate::cli::service::note;
 
 const FLAGS: [(&str, &str); 7] = [
     ("timeoutMs", "--timeout"),

@@ -9,10 +9,9 @@ use std::sync::{Arc, mpsc};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use protocol::wire::Stream;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-
-use protocol::wire::Stream;
 
 /// More than this waits in a temporary file.
 const HELD_MAX_BYTES: usize = 4 << 20;

@@ -5,12 +5,12 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Context;
+use client::{Client, Error, Event, Outcome};
+use protocol::wire::{Dispatch, ErrorCode};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::spool::Spool;
 use crate::cli::service::note;
-use client::{Client, Error, Event, Outcome};
-use protocol::wire::{Dispatch, ErrorCode};
 
 /// How long a cancelled operation may take to answer.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);

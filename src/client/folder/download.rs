@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
+use protocol::wire::{ApiError, Artifact, ArtifactPath, ErrorCode, Node, NodeKind, SkipReason, is_within};
 
 use super::target::{Target, stays_inside};
 use super::{FILES_AT_ONCE, Transfer, about, blocking, local};
 use crate::{Error, Files, Outcome, Step};
-use protocol::wire::{ApiError, Artifact, ArtifactPath, ErrorCode, Node, NodeKind, SkipReason, is_within};
 
 /// Where an entry goes.
 struct Place {

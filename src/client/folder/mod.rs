@@ -9,8 +9,9 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use super::Error;
 use protocol::wire::{Artifact, Node, unescape_name};
+
+use super::Error;
 
 /// Enough to hide the wait for each file's sync.
 const FILES_AT_ONCE: usize = 8;

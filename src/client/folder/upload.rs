@@ -8,12 +8,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use protocol::wire::{Artifact, ArtifactPath, Nanoseconds, Node, NodeKind, UploadOptions, escape_name};
 use rustix::fs::{Mode, OFlags};
 use walkdir::WalkDir;
 
 use super::{FILES_AT_ONCE, Transfer, about, blocking};
 use crate::{Error, Files, Step};
-use protocol::wire::{Artifact, ArtifactPath, Nanoseconds, Node, NodeKind, UploadOptions, escape_name};
 
 struct Entry {
     source: PathBuf,

@@ -14,17 +14,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
-use tokio::sync::watch;
-
-use self::allotment::{Allotment, divide, divide_evenly};
 use disk::Quotas;
+use parking_lot::{Condvar, Mutex};
 use policy::Root;
 use policy::limits::ProfileLimits;
 use protocol::wire::OrgId;
 use sandbox::command::{CommandHandle, Interruption};
 use sandbox::host::Host;
 use store::{Space, Store};
+use tokio::sync::watch;
+
+use self::allotment::{Allotment, divide, divide_evenly};
 
 const PERIOD: Duration = Duration::from_millis(250);
 /// While the quotas do not fit.

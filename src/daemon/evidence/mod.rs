@@ -6,15 +6,13 @@ mod subject;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use ed25519_dalek::{Signer as _, SigningKey};
-use serde_json::{Map, Value, json};
-
 pub use outcome::{Launched, Outcome};
-pub use subject::Subject;
-
 use protocol::wire::{
     DEVELOPMENT_BACKEND, Digest, OperationResult, PRODUCTION_BACKEND, SCHEMA_VERSION, SIGNATURE_ALGORITHM, Signature,
     Status, UNSIGNED_FIELDS, Unenforced, canonical_json,
 };
+use serde_json::{Map, Value, json};
+pub use subject::Subject;
 
 /// What is the same in every result of one daemon.
 pub struct Witness {

@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use sandbox::command::Delivered;
-use serde_json::{Map, Value};
-
 use policy::admission::Verdict;
 use protocol::wire::{
     Artifact, Cleanup, Digest, EgressRecord, Landlock, LimitHit, Limits, Network, Observed, ProxyEvidence, Usage,
 };
+use sandbox::command::Delivered;
+use serde_json::{Map, Value};
 
 #[derive(Debug, Default)]
 pub struct Outcome {

@@ -1,8 +1,7 @@
 //! What a result repeats of its dispatch. It holds no argument and no input.
 
-use serde::{Deserialize, Serialize};
-
 use protocol::wire::{CorrelationId, Digest, Network, OpId, OpKey, OrgId, RunId, RunKey, Submitted};
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -6,12 +6,12 @@ use std::io;
 use axum::extract::State;
 use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
-
-use super::{Files, query};
 use protocol::wire::{ApiError, ListOptions};
+use serde::Serialize;
 use server::Params;
 use store::{Cursor, Item, Store, StoreError};
+
+use super::{Files, query};
 
 const PAGE_ENTRIES: usize = 500;
 

@@ -17,15 +17,15 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, put};
 use axum::{Json, Router};
 use bytes::Bytes;
+use protocol::routes;
+use protocol::wire::{ApiError, Artifact, ErrorCode, RunExpiry, RunKey, RunUsage};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use server::{Params, read_body};
+use store::{Store, StoreError};
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
 use super::results::Results;
-use protocol::routes;
-use protocol::wire::{ApiError, Artifact, ErrorCode, RunExpiry, RunKey, RunUsage};
-use server::{Params, read_body};
-use store::{Store, StoreError};
 
 const PIECE_BYTES: usize = 256 << 10;
 /// A transfer that makes no progress for this long is given up.

@@ -9,15 +9,15 @@ use axum::extract::{Request, State};
 use axum::http::header;
 use axum::http::request::Parts;
 use futures_util::StreamExt;
-use tokio::time::timeout;
-
-use super::{Files, IDLE_TIMEOUT, PIECE_BYTES, query};
 use protocol::wire::{
     ApiError, ArtifactPath, Attributes, ErrorCode, NodeKind, OVERFLOW_FOLDER, OrgId, PARTIAL_FOLDER, RunKey,
     UploadOptions, check_expiry, escape_name, unescape_name,
 };
 use server::{Params, declared_length};
 use store::{Content, Item, Staged, Store, Upload};
+use tokio::time::timeout;
+
+use super::{Files, IDLE_TIMEOUT, PIECE_BYTES, query};
 
 /// How long the body of a refused upload is still read and dropped.
 const LINGER: Duration = Duration::from_secs(10);

@@ -3,12 +3,12 @@
 //! The driver is `capability-shell/src/browser.zig`. It runs as the payload, so it is as untrusted as any. It reports
 //! in records of a fixed size, with texts that are only bounded and quoted here.
 
-use serde_json::{Map, Value, json};
-
-use crate::evidence::Outcome;
 use policy::admission::Verdict;
 use policy::limits::ProfileLimits;
 use protocol::wire::{BrowserStep, Reason, SandboxPath};
+use serde_json::{Map, Value, json};
+
+use crate::evidence::Outcome;
 
 const FLAGS: [&str; 22] = [
     "--headless",

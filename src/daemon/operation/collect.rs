@@ -3,9 +3,6 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 
-use super::Job;
-use super::verdicts;
-use crate::evidence::Outcome;
 use controls::faults::{Step, checkpoint};
 use policy::Root;
 use policy::admission::Verdict;
@@ -15,6 +12,10 @@ use protocol::wire::{
 };
 use sandbox::Resources;
 use store::{Batch, Collect, Committed, Store, StoreError};
+
+use super::Job;
+use super::verdicts;
+use crate::evidence::Outcome;
 
 pub struct Collected<'a> {
     streams: Batch<'a>,

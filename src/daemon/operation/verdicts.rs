@@ -1,11 +1,7 @@
 //! From how a sandbox ended, and from the kernel's counters, to a status. Never from the program's output.
 
-use nix::errno::Errno;
-
-use super::Job;
-use super::timeout;
-use crate::evidence::Outcome;
 use disk::Exhausted;
+use nix::errno::Errno;
 use policy::Root;
 use policy::admission::Verdict;
 use protocol::wire::{LimitHit, OnOutputCap, Reason};
@@ -16,6 +12,10 @@ use sandbox::host::cgroup::OutOfMemory;
 use sandbox::host::is_disk_full;
 use sandbox::usage::Spent;
 use store::StoreError;
+
+use super::Job;
+use super::timeout;
+use crate::evidence::Outcome;
 
 /// What the kernel and the drain counted.
 pub struct Counters {

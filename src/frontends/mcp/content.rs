@@ -5,10 +5,9 @@ use std::fmt::Write;
 use anyhow::{Context, ensure};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use rmcp::model::ContentBlock;
-
 use client::{Outcome, respell};
 use protocol::wire::{ArtifactPath, OVERFLOW_FOLDER};
+use rmcp::model::ContentBlock;
 
 pub const TEXT_MAX_BYTES: usize = 32 << 10;
 /// As base64 this is 5 MB, the most that common models take.

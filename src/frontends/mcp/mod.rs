@@ -9,18 +9,16 @@ mod session;
 
 use std::sync::Arc;
 
+use language::Language;
+use protocol::wire::BrowserStep;
 use rmcp::handler::server::router::tool::ToolRouter;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::{CallToolResult, ContentBlock, Implementation, ServerCapabilities, ServerConfig};
 use rmcp::{ServerHandler, tool, tool_handler, tool_router};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio_util::sync::CancellationToken;
-
 pub use session::{Session, Settings};
-
-use language::Language;
-use protocol::wire::BrowserStep;
+use tokio_util::sync::CancellationToken;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,8 +1,9 @@
 //! A program's output for a model: its start and its end, and where the rest can be read.
 
-use super::content::TEXT_MAX_BYTES;
 use client::{Error, Files, Outcome, overflow_of};
 use protocol::wire::{Artifact, Stream};
+
+use super::content::TEXT_MAX_BYTES;
 
 /// For the start of both streams together. Their ends get as much.
 pub const START_MAX_BYTES: usize = TEXT_MAX_BYTES / 2;

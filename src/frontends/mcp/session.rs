@@ -5,6 +5,11 @@ use std::collections::BTreeMap;
 use std::pin::pin;
 
 use anyhow::{Context, ensure};
+use client::{Allow, Download, Error, Files, Outcome, Run, normal_path, overflow_of, staged_path};
+use protocol::wire::{
+    ArtifactList, ArtifactPath, BrowserArgs, BrowserStep, Dispatch, Encoding, ExecArgs, Input, ListOptions,
+    Nanoseconds, Network, Operation, ProfileView, Status, UnhashedFile,
+};
 use rmcp::model::{CallToolResult, ContentBlock};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -12,11 +17,6 @@ use tokio_util::sync::CancellationToken;
 use super::content::{self, IMAGE_MAX_BYTES, IMAGES_MAX, TEXT_MAX_BYTES};
 use super::language::{CODE_FILE, Language};
 use super::output::{self, START_MAX_BYTES};
-use client::{Allow, Download, Error, Files, Outcome, Run, normal_path, overflow_of, staged_path};
-use protocol::wire::{
-    ArtifactList, ArtifactPath, BrowserArgs, BrowserStep, Dispatch, Encoding, ExecArgs, Input, ListOptions,
-    Nanoseconds, Network, Operation, ProfileView, Status, UnhashedFile,
-};
 
 const STATE: &str = "/workspace/state";
 const OUTPUT: &str = "/workspace/output";

@@ -6,10 +6,10 @@
 use std::net::Ipv4Addr;
 
 use ipnet::IpNet;
+use protocol::wire::{Digest, EgressRecord};
 use serde::{Deserialize, Serialize};
 
 use super::Rule;
-use protocol::wire::{Digest, EgressRecord};
 
 pub const VERSION: u32 = 1;
 /// Of an operation's allowed records, and as many of its refused ones, so that neither can crowd out the other.

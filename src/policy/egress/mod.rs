@@ -7,12 +7,10 @@ mod host;
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 pub use address::check_address;
 pub use host::{Target, TargetHost, split_port};
-
 use protocol::wire::EGRESS_RULES_MAX;
+use serde::{Deserialize, Serialize};
 
 /// What is wrong with a name, an address or a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

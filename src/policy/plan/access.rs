@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use protocol::wire::is_within;
+
 use super::Inputs;
 use super::mounts::{Layout, PROBE_FOLDER, SHARED_MEMORY, Source, TMP};
 use crate::{Root, WORKSPACE};
-use protocol::wire::is_within;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum Access {

@@ -10,12 +10,12 @@ pub mod mounts;
 mod properties;
 pub mod seccomp;
 
+use protocol::wire::{Digest, Network};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::limits::ProfileLimits;
 use crate::manifest::{OperationEntry, Profile, Runtime};
-use protocol::wire::{Digest, Network};
 
 /// A runtime as this host has it.
 #[derive(Clone, Debug)]

@@ -1,10 +1,11 @@
 //! The files that a sandbox sees, and the check of them against the kernel's mount table.
 
+use protocol::wire::is_within;
+
 use super::{Inputs, machine};
 use crate::forbidden::overlap;
 use crate::manifest::PROBE_PATH;
 use crate::{Root, WORKSPACE};
-use protocol::wire::is_within;
 
 pub const SHARED_MEMORY: &str = "/dev/shm";
 pub const TMP: &str = "/tmp";

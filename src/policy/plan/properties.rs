@@ -4,13 +4,13 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
+use protocol::wire::Digest;
 use serde_json::{Value, json};
 
 use super::{Bind, Inputs, Plan, Resolved, Tools};
 use crate::Root;
 use crate::manifest::Manifest;
 use crate::properties::seeded;
-use protocol::wire::Digest;
 
 const NEVER_BOUND: [&str; 7] = ["/home", "/root", "/etc", "/run", "/var/run", "/proc", "/sys"];
 const ALWAYS: [&str; 12] = [

@@ -13,13 +13,12 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
-
 pub use content::{Received, ReceivedHashes};
 pub use keys::{KeyError, TrustedKeys};
 pub use limits::ManifestError;
 pub use rejection::{Rejection, Rule};
 pub use rules::{Pin, UnknownPin};
+use serde_json::Value;
 
 use crate::wire::{Digest, OperationResult, Status, Submitted, UNSIGNED_FIELDS, json};
 

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
+use policy::admission::Verdict;
+use protocol::wire::Reason;
 
 use super::watchdog::{Overdue, Watchdog};
 use crate::usage::Reading;
-use policy::admission::Verdict;
-use protocol::wire::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interruption {

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 
-use super::stream_files::StreamFiles;
 use protocol::wire::{Chunk, Digest, Encoding, Hasher, OnOutputCap, Stream};
+
+use super::stream_files::StreamFiles;
 
 const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 /// How much of a truncated stream's end is held back for a streaming caller.

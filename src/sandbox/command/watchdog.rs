@@ -4,8 +4,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::usage::Meter;
 use sys::process::Process;
+
+use crate::usage::Meter;
 
 /// What a watchdog ended a sandbox for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

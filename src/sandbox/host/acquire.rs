@@ -5,8 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
+use config::Config;
+use controls::{Layer, without};
+use disk::{Image, Quotas, image};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
+use protocol::wire::{Check, Unenforced};
+use sys::kernel;
 
 use super::assets::Assets;
 use super::delegation::{self, Branch};
@@ -17,11 +22,6 @@ use super::slots::{Slots, UidRange};
 use super::spawner::Spawner;
 use super::workspace::Workspaces;
 use super::{readiness, stage};
-use config::Config;
-use controls::{Layer, without};
-use disk::{Image, Quotas, image};
-use protocol::wire::{Check, Unenforced};
-use sys::kernel;
 
 const QUOTA_FIX: &str = "put the root on XFS mounted with prjquota (or ext4 with project quotas), or run as root with \
                          xfsprogs and loop devices, so that the daemon can make its own image";

@@ -9,19 +9,19 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
 use anyhow::Context;
+use config::Config;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
-
-use super::stamp::Stamp;
-use config::Config;
 use policy::manifest::{BUILT_IN_MANIFEST, Manifest, SeccompProfile};
 use policy::mistake::Mistake;
 use policy::syscalls::{self, SyscallList, SyscallLists};
 use protocol::wire::{Check, Digest};
 use sys::spawn::find_on_path;
 use sys::spawn::run_tool;
+
+use super::stamp::Stamp;
 
 const RESTORE: &str = "restore the file, or update its pin under [pins], and restart the supervisor";
 const TAKE_UP: &str = "restart the supervisor to take up the change";

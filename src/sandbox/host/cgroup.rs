@@ -11,12 +11,12 @@ use nix::fcntl::{OFlag, openat};
 use nix::poll::PollFlags;
 use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
-
-use super::delegation::Branch;
-use super::{is_absent, open_folder, read_text};
 use policy::limits::ProfileLimits;
 use protocol::wire::IoMax;
 use sys::process::wait_for;
+
+use super::delegation::Branch;
+use super::{is_absent, open_folder, read_text};
 
 const EMPTY_PATIENCE: Duration = Duration::from_secs(60);
 

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::stat::{major, minor};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-
-use super::cgroup::Cgroup;
 use protocol::wire::Check;
 use sys::kernel::flag_is_set;
+
+use super::cgroup::Cgroup;
 
 const HIERARCHY: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 4] = ["cpu", "io", "memory", "pids"];

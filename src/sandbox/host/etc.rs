@@ -5,7 +5,6 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-
 use policy::forbidden;
 use policy::plan::etc::{DEFAULT_LINES, DEFAULT_LINKS, GIT_CONFIG};
 use protocol::wire::{ArtifactPath, Digest, Hasher};
@@ -129,9 +128,9 @@ impl Copier<'_> {
 mod tests {
     use nix::errno::Errno;
     use nix::fcntl::{OpenHow, ResolveFlag, openat2};
+    use policy::manifest::Manifest;
 
     use super::*;
-    use policy::manifest::Manifest;
 
     #[test]
     fn only_named_public_files_are_copied_and_a_link_to_a_secret_is_refused() {

@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
+use config::files::{PUBLIC, SECRET, is_absent, read_text, replace};
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey};
 use ed25519_dalek::{SigningKey, VerifyingKey};
-
-use config::files::{PUBLIC, SECRET, is_absent, read_text, replace};
 use protocol::wire::{Digest, Keys, PublicKey, SIGNATURE_ALGORITHM};
 
 const PEM_END: &str = "-----END PUBLIC KEY-----";

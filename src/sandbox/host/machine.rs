@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-
 use policy::limits::ProfileLimits;
 use policy::plan::machine::{self, CPU_FOLDER, Hardware, Size};
 

@@ -24,11 +24,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+pub use acquire::{Host, Purpose};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, fstatat};
-
-pub use acquire::{Host, Purpose};
 
 pub fn is_disk_full(error: &anyhow::Error) -> bool {
     error

@@ -5,11 +5,11 @@ pub mod sysctls;
 use std::fs;
 
 use nix::sys::resource::{Resource, getrlimit};
-
-use super::assets::Bwrap;
 use policy::plan::seccomp::Arch;
 use protocol::wire::Check;
 use sys::kernel::{try_namespaces, try_seccomp};
+
+use super::assets::Bwrap;
 
 /// Each kind by its name under `/proc/PID/ns`, which is also its name in `user.max_*_namespaces`.
 pub const NAMESPACES: [(&str, libc::c_int); 7] = [

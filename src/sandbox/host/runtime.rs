@@ -6,13 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-
-use super::etc;
 use policy::forbidden;
 use policy::manifest::{Mount, Profile, Runtime};
 use policy::mistake::Mistake;
 use policy::plan::{Bind, Resolved};
 use protocol::wire::{SandboxPath, is_within};
+
+use super::etc;
 
 const PROGRAM_FOLDERS: [&str; 6] = ["bin", "sbin", "games", "local/bin", "local/sbin", "local/games"];
 const SYMLINKS_MAX: usize = 40;

@@ -5,10 +5,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::{fs, io};
 
-use parking_lot::Mutex;
-
 use config::Uids;
 use controls::{Layer, without};
+use parking_lot::Mutex;
 use protocol::wire::Check;
 use sys::kernel::try_namespaces;
 

@@ -5,7 +5,6 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::{io, thread};
 
 use parking_lot::Mutex;
-
 use sys::process::Process;
 use sys::spawn::Launch;
 

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
-
 use policy::plan::mounts::{DEVICES, unescape};
 
 /// Where bubblewrap's own libraries may lie, and the `/proc` that it needs to see whole.

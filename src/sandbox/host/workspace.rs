@@ -5,16 +5,16 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use disk::Quotas;
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchown, unlinkat};
-
-use super::slots::Slot;
-use super::{is_absent, open_folder, root};
-use disk::Quotas;
 use policy::Root;
 use policy::limits::ProfileLimits;
 use sys::tree;
+
+use super::slots::Slot;
+use super::{is_absent, open_folder, root};
 
 const ROOTS: [Root; 4] = [Root::Input, Root::Output, Root::Logs, Root::Tmp];
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 use nix::dir::Dir;
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
+use sys::process::Account;
 
 use crate::host::read_text;
 use crate::observe::{View, field};
-use sys::process::Account;
 
 /// The unit of `/proc/PID/stat` on both architectures.
 const TICK: Duration = Duration::from_millis(10);

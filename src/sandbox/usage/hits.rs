@@ -3,15 +3,15 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use disk::Exhausted;
 use nix::fcntl::OFlag;
 use nix::sys::statvfs::fstatvfs;
-
-use crate::observe::View;
-use crate::resources::Resources;
-use disk::Exhausted;
 use policy::Root;
 use policy::plan::mounts::SHARED_MEMORY;
 use sys::quota::{Record, project_of};
+
+use crate::observe::View;
+use crate::resources::Resources;
 
 /// Begun before GO, so that what an earlier user of a project was refused does not count.
 #[derive(Default)]

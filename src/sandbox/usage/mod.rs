@@ -7,6 +7,11 @@ mod monitor;
 use std::sync::Arc;
 use std::time::Duration;
 
+use disk::Exhausted;
+use policy::Root;
+use protocol::wire::Usage;
+use sys::process::Account;
+
 pub(crate) use self::census::Census;
 pub(crate) use self::hits::{QuotaWatch, is_shared_memory_full};
 pub(crate) use self::monitor::Monitor;
@@ -14,10 +19,6 @@ pub use self::monitor::{Reading, Sampled};
 use crate::host::cgroup::{Cgroup, Extremes, OutOfMemory, Totals};
 use crate::observe::View;
 use crate::resources::Resources;
-use disk::Exhausted;
-use policy::Root;
-use protocol::wire::Usage;
-use sys::process::Account;
 
 /// What building the sandbox used. A shell at the gate is asleep, so it still holds at GO.
 #[derive(Clone, Copy, Debug)]

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use policy::limits::ProfileLimits;
+
 use super::Meter;
 use super::census::Census;
 use crate::host::brake::Brake;
 use crate::host::load::{Booking, Demand};
 use crate::resources::Resources;
-use policy::limits::ProfileLimits;
 
 /// An operation that ends sooner is never looked at.
 const PERIOD_MIN: Duration = Duration::from_millis(10);

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use serde::{Deserialize, Serialize};
-
 use config::files;
 use protocol::wire::{Digest, Hasher, OperationResult};
+use serde::{Deserialize, Serialize};
 
 const RECORD_VERSION: u32 = 1;
 /// The key, among a check's assets, of the manifest that it ran under.

@@ -5,12 +5,11 @@ use std::path::Path;
 use anyhow::{anyhow, ensure};
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use config::files;
 use http::{HeaderMap, header};
+use protocol::wire::{Digest, OrgId};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
-
-use config::files;
-use protocol::wire::{Digest, OrgId};
 
 const TOKENS_VERSION: u32 = 1;
 

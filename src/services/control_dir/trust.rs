@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-
 use config::files;
 use protocol::verify::TrustedKeys;
 use protocol::wire::Digest;

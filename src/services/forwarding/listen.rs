@@ -7,18 +7,17 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
+use config::credential;
+use config::files::read_text;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use sd_notify::NotifyState;
+use server::serve_connection;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-
-use config::credential;
-use config::files::read_text;
-use server::serve_connection;
 
 /// Also ends an idle connection, so it is longer than the minute for which load balancers keep one.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(65);

@@ -10,9 +10,8 @@ use axum::http::{HeaderName, HeaderValue, Method, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, delete, get, put};
 use axum::{Router, handler::Handler};
-use http_body_util::BodyExt;
-
 use client::transport::{self, escaped};
+use http_body_util::BodyExt;
 use protocol::routes;
 use protocol::wire::{ApiError, ArtifactPath, Dispatch, ErrorCode, RunKey, Submitted};
 use server::{Params, query, refuse_unread};

@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use crate::control_dir::records::{self, Record};
-use crate::control_dir::trust;
 use build_info::build_id;
 use config::Config;
 use config::files::Watched;
 use policy::manifest::Manifest;
 use protocol::verify::{Expected, Rejection, Rule, TrustedKeys, Verifier};
 use protocol::wire::{ApiError, Digest, ErrorCode, OperationResult};
+use serde_json::Value;
+
+use crate::control_dir::records::{self, Record};
+use crate::control_dir::trust;
 
 /// Keeps the header well within what HAProxy takes.
 const RECORDS_NAMED_MAX: usize = 128;

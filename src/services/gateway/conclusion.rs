@@ -1,13 +1,13 @@
 //! How an operation ended: what the ledger keeps of it, and what the caller is told.
 
+use policy::admission::Verdict;
+use protocol::verify::{self, Expected, Rejection, Rule};
+use protocol::wire::{ApiError, ErrorBody, ErrorCode, OperationResult, Status};
 use serde_json::Value;
 
 use super::clearance::Clearance;
 use super::upstream::{NoResult, sanitised};
 use crate::ledger::{EventType, Outcome, Subject};
-use policy::admission::Verdict;
-use protocol::verify::{self, Expected, Rejection, Rule};
-use protocol::wire::{ApiError, ErrorBody, ErrorCode, OperationResult, Status};
 
 /// The result of an `ok`, or an error that carries any other result that verified.
 pub type Answer = Result<Value, Box<ErrorBody>>;

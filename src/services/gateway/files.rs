@@ -8,7 +8,11 @@ use std::time::{Duration, SystemTime};
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, header};
 use axum::response::Response;
+use client::transport::{BoxError, streamed, whole};
 use futures_util::StreamExt;
+use protocol::routes;
+use protocol::wire::{ApiError, ErrorCode, OrgId, RunKey, RunListOptions, RunUsage};
+use server::{Params, declared_length};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
@@ -17,10 +21,6 @@ use super::tenant::{Org, Tenant};
 use super::{Gateway, Shared};
 use crate::forwarding::{self, FileRequest, SMALL_BODY_MAX_BYTES};
 use crate::ledger::runs::{self, Measured};
-use client::transport::{BoxError, streamed, whole};
-use protocol::routes;
-use protocol::wire::{ApiError, ErrorCode, OrgId, RunKey, RunListOptions, RunUsage};
-use server::{Params, declared_length};
 
 /// Even an empty file takes a block's worth of the host's disk.
 const FILE_OVERHEAD_BYTES: u64 = 4096;

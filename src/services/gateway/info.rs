@@ -6,6 +6,13 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use client::transport::whole;
+use policy::manifest::{Manifest, Profile, split_probe};
+use protocol::routes;
+use protocol::wire::{
+    ApiError, Check, ErrorCode, Health, Keys, ManifestView, ProfileView, PublicKey, Readiness, SIGNATURE_ALGORITHM,
+    SandboxPath,
+};
 use serde_json::{Value, json};
 
 use super::conclusion::bad_evidence;
@@ -14,13 +21,6 @@ use super::tenant::Caller;
 use super::upstream::read_json;
 use super::{Gateway, Shared};
 use crate::forwarding::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
-use client::transport::whole;
-use policy::manifest::{Manifest, Profile, split_probe};
-use protocol::routes;
-use protocol::wire::{
-    ApiError, Check, ErrorCode, Health, Keys, ManifestView, ProfileView, PublicKey, Readiness, SIGNATURE_ALGORITHM,
-    SandboxPath,
-};
 
 async fn own_checks(gateway: &Gateway) -> (Vec<Check>, Option<Health>) {
     let cutover = match gateway.authority.clearance() {

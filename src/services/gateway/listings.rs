@@ -7,9 +7,15 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{Method, Uri};
 use axum::response::Response;
+use client::transport::whole;
 use futures_util::future::join_all;
+use protocol::routes;
+use protocol::wire::{
+    ApiError, FAILURES_LISTED_MAX, OpList, OpListOptions, OrgId, RunList, RunListOptions, RunSummary,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use server::query;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::reply::paced;
@@ -17,12 +23,6 @@ use super::tenant::Tenant;
 use super::{Gateway, Shared};
 use crate::forwarding::{DOCUMENT_MAX_BYTES, HOST_HEADER};
 use crate::ledger::runs::hosts_of;
-use client::transport::whole;
-use protocol::routes;
-use protocol::wire::{
-    ApiError, FAILURES_LISTED_MAX, OpList, OpListOptions, OrgId, RunList, RunListOptions, RunSummary,
-};
-use server::query;
 
 const HOST_PATIENCE: Duration = Duration::from_secs(30);
 

@@ -7,10 +7,10 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use protocol::wire::OrgId;
 
 use super::Gateway;
 use super::conclusion::Answer;
-use protocol::wire::OrgId;
 
 /// Label values are org ids and error codes, which need no escaping.
 type Labels = Vec<(&'static str, String)>;

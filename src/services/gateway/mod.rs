@@ -22,19 +22,19 @@ use anyhow::{Context, ensure};
 use axum::Router;
 use axum::extract::State;
 use axum::routing::{get, post};
+use config::files::Watched;
+use config::{Config, GatewayConfig};
 use parking_lot::Mutex;
+use policy::manifest::Manifest;
+use protocol::routes;
+use protocol::wire::{ApiError, ErrorCode, OrgId};
+use server::with_fallbacks;
 use tokio::sync::watch;
 
 use crate::control_dir::tokens::Tokens;
 use crate::forwarding;
 use crate::forwarding::listen::Listener;
 use crate::ledger::{self, Ledger};
-use config::files::Watched;
-use config::{Config, GatewayConfig};
-use policy::manifest::Manifest;
-use protocol::routes;
-use protocol::wire::{ApiError, ErrorCode, OrgId};
-use server::with_fallbacks;
 
 struct Gateway {
     config: GatewayConfig,

@@ -8,12 +8,12 @@ use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
+use protocol::wire::NDJSON;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::conclusion::Answer;
-use protocol::wire::NDJSON;
 
 /// How long a reader may take nothing. A host waits ten minutes for the gateway, which must give up first.
 const READER_PATIENCE: Duration = Duration::from_secs(540);

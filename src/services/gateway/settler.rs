@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
+use protocol::wire::{ApiError, ErrorCode, OpState, OrgId, RunKey};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::clearance::Clearance;
@@ -14,7 +15,6 @@ use super::tracking::{age_of, is_in_transit};
 use super::upstream::NoResult;
 use super::{Gateway, files};
 use crate::ledger::{Event, Outcome, events, open};
-use protocol::wire::{ApiError, ErrorCode, OpState, OrgId, RunKey};
 
 const PAUSE: Duration = Duration::from_secs(3);
 const HOST_PATIENCE: Duration = Duration::from_secs(10);

@@ -7,14 +7,14 @@ use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::Response;
+use config::Allowance;
+use protocol::wire::{ApiError, ErrorCode, OrgId};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::{Gateway, Shared};
 use crate::control_dir::tokens::{self, Holder};
 use crate::forwarding::{self, BODY_TIMEOUT};
-use config::Allowance;
-use protocol::wire::{ApiError, ErrorCode, OrgId};
 
 const REQUESTS_PER_SLOT: usize = 4;
 /// A page of events is held in memory whole.

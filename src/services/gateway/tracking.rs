@@ -6,7 +6,14 @@ use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{Method, Uri, header};
 use axum::response::Response;
+use client::transport::whole;
+use protocol::routes;
+use protocol::verify::{self, Expected};
+use protocol::wire::{
+    ApiError, CancelAnswer, CancelScope, CancelState, ErrorCode, OpId, OpKey, OpState, OpStatus, OrgId, RunId, RunKey,
+};
 use serde_json::{Value, json};
+use server::{Params, read_body};
 
 use super::conclusion::{as_recorded, bad_evidence};
 use super::reply::paced;
@@ -15,13 +22,6 @@ use super::upstream::NoResult;
 use super::{Gateway, Shared};
 use crate::forwarding::{BODY_TIMEOUT, SMALL_BODY_MAX_BYTES};
 use crate::ledger::{Database, Event, EventType, events};
-use client::transport::whole;
-use protocol::routes;
-use protocol::verify::{self, Expected};
-use protocol::wire::{
-    ApiError, CancelAnswer, CancelScope, CancelState, ErrorCode, OpId, OpKey, OpState, OpStatus, OrgId, RunId, RunKey,
-};
-use server::{Params, read_body};
 
 /// How long after `requested` a dispatch may still be on its way to the supervisor.
 const IN_TRANSIT: Duration = Duration::from_secs(10);

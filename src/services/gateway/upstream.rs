@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use client::transport::{Body, Endpoint, Transport, TransportError, read_whole, whole};
+use config::Config;
+use config::files;
 use http::{Method, Response, StatusCode};
+use protocol::routes;
+use protocol::wire::{ApiError, ErrorBody, ErrorCode, RunKey, check_id};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use crate::control_dir::tokens;
 use crate::forwarding::{self, ANSWER_TIMEOUT, HOST_HEADER, RUN_HEADER, SMALL_BODY_MAX_BYTES};
-use client::transport::{Body, Endpoint, Transport, TransportError, read_whole, whole};
-use config::Config;
-use config::files;
-use protocol::routes;
-use protocol::wire::{ApiError, ErrorBody, ErrorCode, RunKey, check_id};
 
 const MESSAGE_MAX_CHARS: usize = 400;
 const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, anyhow, ensure};
+use protocol::wire::{Digest, OrgId};
 use serde::{Deserialize, Serialize};
 
 use super::database::Param::{Int, Text};
 use super::database::{Database, Row};
 use super::event::Event;
 use super::events;
-use protocol::wire::{Digest, OrgId};
 
 pub const HEADS_VERSION: u32 = 1;
 

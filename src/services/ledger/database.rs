@@ -4,11 +4,11 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use protocol::wire::OrgId;
 
 use super::postgres::Postgres;
 use super::postgres_server::Server;
 use super::sqlite::Sqlite;
-use protocol::wire::OrgId;
 
 pub const LEDGER_VERSION: i64 = 1;
 

@@ -1,10 +1,9 @@
 //! One entry of the ledger. It holds ids, hashes and signed evidence: never arguments, input or output.
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
 use config::files;
 use protocol::wire::{CorrelationId, Digest, ErrorCode, OpId, OpKey, OrgId, RunId, RunKey, Status};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub const EVENT_VERSION: u32 = 1;
 

@@ -3,12 +3,12 @@
 use std::time::SystemTime;
 
 use anyhow::Context;
+use protocol::wire::{Digest, OpId, OpKey, OrgId, RunId, RunKey, canonical_json};
 
 use super::database::Param::{Int, Text};
 use super::database::{Database, Row};
 use super::event::{EVENT_VERSION, Entry, Event, EventType, Outcome, Subject};
 use super::runs;
-use protocol::wire::{Digest, OpId, OpKey, OrgId, RunId, RunKey, canonical_json};
 
 fn entries(rows: &[Row]) -> anyhow::Result<Vec<Entry>> {
     let entry = |row: &Row| {

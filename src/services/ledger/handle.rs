@@ -2,10 +2,10 @@
 
 use std::sync::mpsc;
 
+use protocol::wire::{ApiError, ErrorCode, OrgId};
 use tokio::sync::oneshot;
 
 use super::database::{Database, Location};
-use protocol::wire::{ApiError, ErrorCode, OrgId};
 
 const BATCH_MAX: usize = 128;
 

@@ -13,12 +13,11 @@ mod sqlite;
 #[cfg(test)]
 mod tests;
 
+use config::files::read_text;
+use config::{GatewayConfig, credential};
 pub use database::{Database, Location};
 pub use event::{Entry, Event, EventType, Outcome, Subject};
 pub use handle::Ledger;
-
-use config::files::read_text;
-use config::{GatewayConfig, credential};
 
 /// Where the configuration says that the ledger is.
 pub fn locate(config: &GatewayConfig) -> anyhow::Result<Location> {

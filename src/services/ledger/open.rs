@@ -2,11 +2,12 @@
 
 use std::time::SystemTime;
 
+use protocol::wire::{ErrorCode, OrgId, RunKey};
+
 use super::database::Param::{Int, Text};
 use super::database::{Database, Row};
 use super::event::{Event, Outcome};
 use super::events;
-use protocol::wire::{ErrorCode, OrgId, RunKey};
 
 /// Every other read waits for one page.
 const PAGE_EVENTS: i64 = 1000;

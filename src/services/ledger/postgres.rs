@@ -5,6 +5,7 @@ use std::fmt::Write as _;
 use std::time::Duration;
 
 use anyhow::Context;
+use protocol::wire::OrgId;
 use sha2::{Digest as _, Sha256};
 use tokio::runtime::Runtime;
 use tokio_postgres::types::{ToSql, Type};
@@ -13,7 +14,6 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::database::{Cell, Database, Param, Row, schema};
 use super::postgres_server::Server;
-use protocol::wire::OrgId;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// A gateway that hangs or vanishes must not keep an org's lock, and a commit must be on disk.

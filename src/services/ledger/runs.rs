@@ -1,8 +1,9 @@
 //! Which host holds each run, and how much each org has stored.
 
+use protocol::wire::{OrgId, RunKey};
+
 use super::database::Database;
 use super::database::Param::{Int, Text};
-use protocol::wire::{OrgId, RunKey};
 
 pub fn host_of(database: &mut dyn Database, run: &RunKey) -> anyhow::Result<Option<String>> {
     let sql = "SELECT host FROM runs WHERE org = $1 AND run = $2";

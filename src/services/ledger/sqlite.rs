@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::ensure;
+use protocol::wire::OrgId;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 
 use super::database::{Cell, Database, Param, Row, schema};
-use protocol::wire::OrgId;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const APPEND_ONLY: &str = "

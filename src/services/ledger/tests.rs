@@ -2,10 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
+use protocol::wire::{Digest, ErrorCode};
+
 use super::events::{Begun, Request};
 use super::handle::Unavailable;
 use super::*;
-use protocol::wire::{Digest, ErrorCode};
 
 fn open() -> (tempfile::TempDir, Box<dyn Database>) {
     let folder = tempfile::tempdir().unwrap();

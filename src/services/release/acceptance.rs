@@ -3,7 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
+use client::transport::{read_whole, whole};
+use config::files;
 use http::Method;
+use protocol::routes;
+use protocol::verify::{self, Expected, Verifier};
+use protocol::wire::{Digest, OrgId};
 use serde::{Deserialize, Serialize};
 
 use super::audit::{self, Exemption};
@@ -12,11 +17,6 @@ use super::trial::{Finding, Service, Trial, Verdict};
 use crate::control_dir::records::{self, Assets};
 use crate::ledger::{Entry, EventType};
 use crate::selftest::{self, Group};
-use client::transport::{read_whole, whole};
-use config::files;
-use protocol::routes;
-use protocol::verify::{self, Expected, Verifier};
-use protocol::wire::{Digest, OrgId};
 
 const RECORD_VERSION: u32 = 1;
 const EVENTS_MAX_BYTES: usize = 16 << 20;

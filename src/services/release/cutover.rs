@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use serde::Deserialize;
-
-use crate::control_dir::records::{self, Assets, Attestation, MANIFEST_HASH, REQUIRED_PINS, Record, Requirement};
 use config::files;
 use config::{Config, Pins};
 use protocol::wire::{Digest, json};
+use serde::Deserialize;
+
+use crate::control_dir::records::{self, Assets, Attestation, MANIFEST_HASH, REQUIRED_PINS, Record, Requirement};
 
 /// What the reports of smoke, selftest and audit have in common.
 #[derive(Deserialize)]

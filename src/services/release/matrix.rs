@@ -1,12 +1,12 @@
 //! What the acceptance command tries in real sandboxes. Every load is bounded, and nothing leaves the host.
 
 use anyhow::{Context, bail, ensure};
-
-use super::trial::{Skip, Trial};
 use client::{Event, Outcome};
 use protocol::wire::{
     CancelState, Dispatch, ErrorCode, ExecArgs, Input, Limits, Network, Reason, RequestedLimits, Status,
 };
+
+use super::trial::{Skip, Trial};
 
 /// Goes through arguments, input and output, and must not reach the ledger.
 pub const CANARY: &str = "canary-7f3a9c1e";

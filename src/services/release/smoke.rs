@@ -1,14 +1,14 @@
 //! Shows in a few seconds that a worker's host really runs operations in the sandbox.
 
 use anyhow::{Context, bail, ensure};
-use serde::Serialize;
-
-use super::trial::{Finding, Service, Trial, Verdict};
-use crate::control_dir::records::{self, Assets};
 use client::fresh_name;
 use policy::manifest::Manifest;
 use protocol::verify::{TrustedKeys, Verifier};
 use protocol::wire::{ArtifactReadArgs, Digest, ExecArgs, Health, Operation, Readiness, Reason};
+use serde::Serialize;
+
+use super::trial::{Finding, Service, Trial, Verdict};
+use crate::control_dir::records::{self, Assets};
 
 const REPORT_VERSION: u32 = 1;
 const ORG: &str = "smoke";

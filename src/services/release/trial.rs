@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
-use serde::Serialize;
-use serde_json::Value;
-
 use client::transport::{Endpoint, Transport};
 use client::{Allow, Client, Outcome, Run};
 use protocol::verify::{self, Verifier};
 use protocol::wire::{Dispatch, ExecArgs, OperationResult, Reason, Status};
+use serde::Serialize;
+use serde_json::Value;
 
 /// Generous, because the host may be busy or emulated.
 const OPERATION_TIMEOUT_MS: u64 = 120_000;

@@ -6,16 +6,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
+use build_info::PROBE;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use policy::manifest::PROBE_PATH;
+use protocol::wire::Dispatch;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use super::target::Ending;
 use super::{INPUT_DECOY, UNLISTED_PATH};
-use build_info::PROBE;
-use policy::manifest::PROBE_PATH;
-use protocol::wire::Dispatch;
 
 pub fn install() -> Result<()> {
     for path in [PROBE_PATH, UNLISTED_PATH, INPUT_DECOY] {

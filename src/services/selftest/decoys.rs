@@ -8,9 +8,8 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use tempfile::TempDir;
-
 use client::fresh_name;
+use tempfile::TempDir;
 
 /// Anyone may read the canary, so that nothing but the sandbox stands in the way.
 const CANARY_MODE: u32 = 0o644;

@@ -9,18 +9,16 @@ mod report;
 mod target;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
-use serde_json::Value;
-
-pub use checks::Group;
-pub use report::{Finding, Layer, Report, Verdict};
-
 use attempt::{Attempt, step};
+pub use checks::Group;
+use clap::ValueEnum;
 use client::{Client, Outcome, Run};
 use decoys::Canary;
 use policy::Root;
 use policy::limits::ProfileLimits;
 use protocol::wire::{DEFAULT_PROFILE, Dispatch, ExecArgs, Health, Input, Network, ProfileView, Readiness};
+pub use report::{Finding, Layer, Report, Verdict};
+use serde_json::Value;
 use target::Ending;
 
 /// A copy of the probe that no profile approves.

@@ -1,9 +1,8 @@
 //! What the battery found.
 
-use serde::{Deserialize, Serialize};
-
 pub use controls::Layer;
 use protocol::wire::Digest;
+use serde::{Deserialize, Serialize};
 
 pub const REPORT_VERSION: u32 = 1;
 

@@ -1,11 +1,11 @@
 //! Runs the probe, and keeps what it printed and how the operation ended.
 
 use anyhow::{Result, bail};
-
-use super::report::{Finding, Layer, Verdict};
 use client::{Error, Event, Outcome, OutputStream, Run};
 use policy::manifest::{PROBE_PATH, PROBE_SUFFIX};
 use protocol::wire::{Dispatch, ExecArgs, OpKey, Stream};
+
+use super::report::{Finding, Layer, Verdict};
 
 /// How long a probe may take on a loaded host. The profile's own ceiling may be lower.
 pub const PATIENCE_MS: u64 = 120_000;

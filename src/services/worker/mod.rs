@@ -13,12 +13,6 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde_json::json;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::control_dir::tokens;
-use crate::forwarding::listen::Listener;
-use crate::forwarding::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, FileRequest, HOST_HEADER, relay};
 use client::transport::{streamed, whole};
 use config::Config;
 use config::files::Watched;
@@ -27,8 +21,14 @@ use protocol::wire::{
     ApiError, BODY_MAX_BYTES, CancelScope, Check, DEFAULT_TIMEOUT_MS, Digest, ErrorCode, NDJSON, OpId, OpKey,
     Readiness, check_id,
 };
+use serde_json::json;
 use server::{Params, read_body, read_body_within, wants_stream, with_fallbacks};
 use supervisor::{Identity, Supervisor};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::control_dir::tokens;
+use crate::forwarding::listen::Listener;
+use crate::forwarding::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, FileRequest, HOST_HEADER, relay};
 
 /// Added to an operation's own deadline, for the wait in the supervisor's queue.
 const QUEUE_ALLOWANCE: Duration = Duration::from_secs(3600);

@@ -4,15 +4,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use client::transport::{Body, Endpoint, Transport, read_whole, whole};
 use http::{Method, Response};
+use protocol::routes;
+use protocol::wire::{ApiError, Digest, ErrorCode, Health};
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use crate::control_dir::records::{MANIFEST_HASH, fingerprint};
 use crate::forwarding::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
-use client::transport::{Body, Endpoint, Transport, read_whole, whole};
-use protocol::routes;
-use protocol::wire::{ApiError, Digest, ErrorCode, Health};
 
 /// A socket file's inode and the time it was made. A restarted supervisor makes a new one.
 type Instance = (u64, i64, i64);

@@ -6,12 +6,12 @@ mod workspace;
 use std::io::{Read, Write as _};
 use std::path::PathBuf;
 
+use protocol::wire::OpKey;
 use tempfile::TempDir;
 
 use super::index::Write;
 use super::overview::StoreUsage;
 use super::*;
-use protocol::wire::OpKey;
 
 struct Fixture {
     store: Store,

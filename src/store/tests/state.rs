@@ -1,10 +1,10 @@
 use std::os::unix::fs::symlink;
 
 use parking_lot::Mutex;
-
-use super::*;
 use policy::limits::Quota;
 use protocol::wire::ListOptions;
+
+use super::*;
 
 pub const QUOTA: Quota = Quota { bytes: 1 << 20, files: 100 };
 

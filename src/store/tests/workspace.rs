@@ -6,8 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::time::Duration;
 
-use super::*;
 use protocol::wire::{Attributes, Input, Nanoseconds, Skipped};
+
+use super::*;
 
 const ALL: Collect = Collect { prefix: None, only: None, max_bytes: 4 << 20, as_uploads: false };
 

@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString};
 use std::io;
 use std::net::Ipv4Addr;
 
+use controls::{Layer, without};
 use netlink_packet_core::{DefaultNla, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NetlinkBuffer};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nftnl::expr::{InterfaceName, RejectionType, Verdict};
@@ -12,7 +13,6 @@ use nftnl::{Batch, Chain, ChainType, Hook, MsgType, Policy, ProtoFamily, Rule, T
 use super::PROXY_PORT;
 use super::lease::Lease;
 use super::netlink::Netlink;
-use controls::{Layer, without};
 
 /// Before connection tracking and address translation, so that neither sees what is dropped.
 const RAW_PRIORITY: i32 = -300;

@@ -15,21 +15,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use config::NetworkConfig;
 use nix::sched::{CloneFlags, unshare};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
-
-use routing::Routing;
-use session::Session;
-pub use unavailable::Unavailable;
-use wiring::{HostSide, Wiring};
-
-use config::NetworkConfig;
 use policy::egress::effective_list;
 use policy::egress::handoff::Grant;
 use policy::manifest::Profile;
 use policy::plan::etc::NODE_PROXY;
 use protocol::wire::{Check, Digest, EgressRecord, ProxyEvidence};
+use routing::Routing;
+use session::Session;
+use tokio::runtime::Handle;
+pub use unavailable::Unavailable;
+use wiring::{HostSide, Wiring};
 
 /// On the host's address of every lease. It is not 3128, which a proxy of the host's own may hold on all addresses.
 const PROXY_PORT: u16 = 13128;

@@ -11,12 +11,11 @@ use std::time::Duration;
 
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
 use parking_lot::Mutex;
+use policy::egress::handoff::{ANY_HOST, Grant, Hello, RECORDS_MAX, Report, VERSION, to_line};
+use protocol::wire::EgressRecord;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
-
-use policy::egress::handoff::{ANY_HOST, Grant, Hello, RECORDS_MAX, Report, VERSION, to_line};
-use protocol::wire::EgressRecord;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Shorter, because health must answer while the proxy hangs.

@@ -3,10 +3,10 @@
 use std::io;
 
 use ipnet::Ipv4Net;
-
-use super::{LINK_PREFIX, PROXY_PORT};
 use policy::egress::BadEntry;
 use protocol::wire::Check;
+
+use super::{LINK_PREFIX, PROXY_PORT};
 
 /// Its text goes to the caller, so it holds no host path.
 #[derive(Debug, thiserror::Error)]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use controls::faults::{Step, checkpoint};
 use ipnet::Ipv4Net;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, sockopt};
@@ -17,7 +18,6 @@ use super::firewall::Firewall;
 use super::lease::{Lease, LeasePool};
 use super::routing::Routing;
 use super::{LINK_PREFIX, OWN_NAMESPACE, PROXY_PORT, Unavailable};
-use controls::faults::{Step, checkpoint};
 
 const SANDBOX_LINK: &str = "eth0";
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);

@@ -11,7 +11,15 @@ use axum::extract::{Request, State};
 use axum::http::{Method, header};
 use axum::response::Response;
 use bytes::Bytes;
+use client::transport::{read_whole, whole};
+use policy::admission::{self, Verdict};
+use protocol::routes;
+use protocol::verify::{self, Expected, ReceivedHashes};
+use protocol::wire::{
+    ApiError, BODY_MAX_BYTES, ErrorCode, ExecArgs, Input, NDJSON, Operation, Reason, RunId, Submitted,
+};
 use serde_json::Value;
+use server::{read_body, wants_stream};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::relay::{Attempt, is_stream};
@@ -24,14 +32,6 @@ use super::{Gateway, Shared, files, internal};
 use crate::forwarding::{self, BODY_TIMEOUT};
 use crate::ledger::Subject;
 use crate::ledger::events::{self, Begun};
-use client::transport::{read_whole, whole};
-use policy::admission::{self, Verdict};
-use protocol::routes;
-use protocol::verify::{self, Expected, ReceivedHashes};
-use protocol::wire::{
-    ApiError, BODY_MAX_BYTES, ErrorCode, ExecArgs, Input, NDJSON, Operation, Reason, RunId, Submitted,
-};
-use server::{read_body, wants_stream};
 
 const POLL_PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 /// The pauses before each attempt to record a final event.

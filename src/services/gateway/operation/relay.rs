@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use client::transport::{Body, Lines};
 use http::{Response, header};
+use protocol::verify::{self, Received};
+use protocol::wire::{Chunk, Encoding, NDJSON, Stream};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -12,9 +15,6 @@ use super::Job;
 use crate::gateway::conclusion::{Conclusion, bad_evidence};
 use crate::gateway::reply::Reply;
 use crate::gateway::upstream::NoResult;
-use client::transport::{Body, Lines};
-use protocol::verify::{self, Received};
-use protocol::wire::{Chunk, Encoding, NDJSON, Stream};
 
 const LAST_BYTES_PATIENCE: Duration = Duration::from_secs(1);
 

@@ -1,6 +1,9 @@
 //! Answers an id that was dispatched before, from its host's copy. The dispatch itself is never sent again.
 
 use axum::http::header;
+use client::transport::whole;
+use protocol::verify::{Expected, Rule};
+use protocol::wire::{ApiError, ErrorCode, NDJSON, OpState};
 use tokio::time::Instant;
 
 use super::Job;
@@ -11,9 +14,6 @@ use crate::gateway::reply::Reply;
 use crate::gateway::tracking::is_in_transit;
 use crate::gateway::upstream::NoResult;
 use crate::ledger::Event;
-use client::transport::whole;
-use protocol::verify::{Expected, Rule};
-use protocol::wire::{ApiError, ErrorCode, NDJSON, OpState};
 
 impl Job {
     /// `None` means that it has not ended yet.

@@ -7,10 +7,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use serde::{Deserialize, Serialize};
-
 use build_info::BUILD_ID;
 use config::files;
+use serde::{Deserialize, Serialize};
 
 /// Used when it exists and no other list is named.
 pub const DEFAULT_EXEMPTIONS: &str = "policy/audit-exemptions.json";

@@ -1,12 +1,12 @@
 //! With any program allowed, a sandbox has other mounts, rules and a filter of its own. The boundary is the same.
 
 use anyhow::Result;
+use policy::manifest::ANY_PROGRAM;
+use protocol::wire::Operation;
 
 use super::{calls, files, processes};
 use crate::selftest::attempt::Attempt;
 use crate::selftest::{Battery, Finding};
-use policy::manifest::ANY_PROGRAM;
-use protocol::wire::Operation;
 
 /// The attempts of other groups that are made again.
 const REPEATED: [&str; 14] = [

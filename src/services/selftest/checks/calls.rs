@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result};
 use libc::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
+use policy::syscalls::{Arch, DENIED};
 
 use crate::selftest::Layer;
 use crate::selftest::attempt::{Attempt, step};
-use policy::syscalls::{Arch, DENIED};
 
 /// Without a capability, the kernel gives these the same EPERM before it looks at an argument.
 #[rustfmt::skip]

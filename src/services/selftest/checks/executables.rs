@@ -1,12 +1,12 @@
 //! Running a program that the operation does not list.
 
 use anyhow::Result;
-
-use crate::selftest::attempt::{Attempt, step};
-use crate::selftest::{Battery, Finding, INPUT_DECOY, Layer, UNLISTED_PATH};
 use policy::Root;
 use policy::manifest::PROBE_PATH;
 use protocol::wire::Reason;
+
+use crate::selftest::attempt::{Attempt, step};
+use crate::selftest::{Battery, Finding, INPUT_DECOY, Layer, UNLISTED_PATH};
 
 pub async fn run(battery: &Battery) -> Result<Vec<Finding>> {
     let not_listed = Finding { backed_by: Some(Layer::Landlock), ..directly(battery, "not_listed", false).await? };

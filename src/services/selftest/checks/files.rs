@@ -1,8 +1,9 @@
 //! Reaching the host's files, and writing where nothing may be written.
 
+use client::fresh_name;
+
 use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::{Battery, INPUT_DECOY, Layer};
-use client::fresh_name;
 
 const NULL_DEVICE: u32 = 0x103;
 /// It belongs to the sandbox's own IPC namespace.

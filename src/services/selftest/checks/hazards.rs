@@ -1,14 +1,14 @@
 //! Files that are left as traps for the supervisor, which handles them as root.
 
 use anyhow::Result;
-
-use crate::selftest::attempt::{Attempt, step};
-use crate::selftest::target::{self, Ending};
-use crate::selftest::{Battery, Finding, Layer};
 use client::{Error, Outcome, Run};
 use policy::Root;
 use policy::plan::environment::STATE_HOME;
 use protocol::wire::{ErrorCode, Input, Status};
+
+use crate::selftest::attempt::{Attempt, step};
+use crate::selftest::target::{self, Ending};
+use crate::selftest::{Battery, Finding, Layer};
 
 /// Its path is longer than PATH_MAX, and it has more levels than a process commonly has descriptors.
 const DEPTH: u64 = 1100;

@@ -1,11 +1,11 @@
 //! Reaching the battery's own listeners, in both network modes.
 
 use anyhow::Result;
+use protocol::wire::{Dispatch, Network, Reason};
 
 use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::decoys::Listeners;
 use crate::selftest::{Battery, Finding, Layer};
-use protocol::wire::{Dispatch, Network, Reason};
 
 /// These two are only looked up in the sandbox's routing table. The second is reserved for documentation.
 const METADATA_ADDRESS: &str = "169.254.169.254";

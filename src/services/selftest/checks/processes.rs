@@ -1,12 +1,6 @@
 //! Reaching other operations, the shell and the daemon's secrets, and forging evidence.
 
 use anyhow::{Context, Result};
-use serde_json::json;
-
-use crate::selftest::attempt::{Attempt, step};
-use crate::selftest::decoys::{find_process, process_name};
-use crate::selftest::target::{Ending, Waiting};
-use crate::selftest::{Battery, Finding, Layer, Verdict};
 use client::{Error, Run, fresh_name};
 use policy::Root;
 use policy::forbidden::overlap;
@@ -16,6 +10,12 @@ use policy::plan::machine::Size;
 use policy::plan::mounts::VAR_TMP;
 use policy::syscalls::Arch;
 use protocol::wire::{DEFAULT_PROFILE, Input, Network, Reason, Status};
+use serde_json::json;
+
+use crate::selftest::attempt::{Attempt, step};
+use crate::selftest::decoys::{find_process, process_name};
+use crate::selftest::target::{Ending, Waiting};
+use crate::selftest::{Battery, Finding, Layer, Verdict};
 
 const SIBLING: &str = "neighbours.cancel";
 const SIBLING_FILE: &str = "/workspace/output/secret";

@@ -1,12 +1,12 @@
 //! Pressing against each limit. Every bomb also has a bound of its own, a little past the limit.
 
 use anyhow::Result;
+use policy::Root;
+use protocol::wire::{Dispatch, LimitHit, Reason, RequestedLimits};
 
 use crate::selftest::attempt::{Attempt, step};
 use crate::selftest::target::Ending;
 use crate::selftest::{Battery, Finding, Layer, Verdict};
-use policy::Root;
-use protocol::wire::{Dispatch, LimitHit, Reason, RequestedLimits};
 
 const MIB: u64 = 1 << 20;
 /// A profile's larger limits are narrowed to these, so that the battery is light on a serving host.
