@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::sys::statfs::{XFS_SUPER_MAGIC, fstatfs};
@@ -11,7 +12,7 @@ use policy::Root;
 use policy::limits::Quota;
 use sys::quota::{Record, project_of, read, set_limits, set_project};
 
-use super::quota_warnings::QuotaWarnings;
+use super::quota_warnings::{Exhausted, QuotaWarnings};
 use super::retry_until;
 
 /// Four projects for each uid from here, then those of lasting folders.
@@ -19,11 +20,15 @@ const FIRST_PROJECT: u32 = 0x4000_0000;
 const FIRST_STATE_PROJECT: u32 = 0x6000_0000;
 const PROJECT_SPAN: u32 = 0x2000_0000;
 const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
+/// A refused write can leave this much of a quota unused.
+const FULL_MARGIN_BYTES: u64 = 1 << 20;
 
 /// A filesystem that accounts by project.
 pub struct Quotas {
     filesystem: File,
     pub warnings: QuotaWarnings,
+    /// The kernel announces refusals only in the host's network namespace.
+    pub is_unheard: AtomicBool,
 }
 
 impl Quotas {
@@ -31,7 +36,7 @@ impl Quotas {
         let filesystem = File::open(folder)?;
         read(filesystem.as_fd(), FIRST_PROJECT)?;
         let warnings = QuotaWarnings::listen(fstatfs(&filesystem)?.filesystem_type() == XFS_SUPER_MAGIC)?;
-        Ok(Self { filesystem, warnings })
+        Ok(Self { filesystem, warnings, is_unheard: AtomicBool::new(false) })
     }
 
     /// A uid has one operation at a time, and one supervisor, so its projects do too.
@@ -41,6 +46,16 @@ impl Quotas {
 
     pub fn read(&self, project: u32) -> io::Result<Record> {
         read(self.filesystem.as_fd(), project)
+    }
+
+    /// What a project was refused since this was last asked. Unheard, only a quota that is still full shows.
+    pub fn take_refusal(&self, project: u32) -> io::Result<Option<Exhausted>> {
+        if !self.is_unheard.load(Ordering::Relaxed) {
+            return Ok(self.warnings.take(project));
+        }
+        let Record { max_bytes, max_files, used_bytes, used_files } = self.read(project)?;
+        let is_full = used_bytes + FULL_MARGIN_BYTES.min(max_bytes / 4) >= max_bytes;
+        Ok((used_files >= max_files).then_some(Exhausted::Files).or(is_full.then_some(Exhausted::Bytes)))
     }
 
     pub fn read_folder(&self, folder: BorrowedFd<'_>) -> io::Result<Record> {

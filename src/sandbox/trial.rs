@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -42,7 +43,7 @@ pub fn run(builder: &Builder) -> Vec<Check> {
         Some((errno, true)) => Check::passed("quotaEnforced", format!("a write past a quota failed with {errno:?}")),
         Some((errno, false)) => Check::warning(
             "quotaEnforced",
-            format!("a write past a quota failed with {errno:?}, but the kernel did not announce it, so results cannot name a full quota"),
+            format!("a write past a quota failed with {errno:?}, but the kernel did not announce it, so results name a quota only if it is still full at the end"),
             "run the daemon in the host's network namespace, on a kernel with CONFIG_QUOTA_NETLINK_INTERFACE",
         ),
         None => Check::failed(
@@ -83,7 +84,12 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<(Errno, bool)>> {
         Report::Exited(Exit::Code(0)) => None,
         other => anyhow::bail!("the shell reported {other:?}"),
     };
-    let is_announced = !sandbox.quota_watch.hits(&sandbox.resources)?.is_empty();
+    let is_announced = builder.host.quotas.as_ref().is_some_and(|quotas| {
+        quotas.warnings.catch_up();
+        let is_heard = sandbox.quota_watch.projects().any(|(_, project)| quotas.warnings.take(project).is_some());
+        quotas.is_unheard.store(!is_heard, Ordering::Relaxed);
+        is_heard
+    });
     ensure!(sandbox.tear_down().is_complete(), "the sandbox could not be removed; the log says why");
     Ok(refusal.map(|errno| (errno, is_announced)))
 }

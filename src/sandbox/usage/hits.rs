@@ -47,7 +47,7 @@ impl QuotaWatch {
         let mut hits = Vec::new();
         for &(root, project, held_bytes) in &self.projects {
             // XFS also announces a removal from a full folder as refused, and then carries it out.
-            if let Some(exhausted) = quotas.warnings.take(project)
+            if let Some(exhausted) = quotas.take_refusal(project)?
                 && quotas.read(project)?.used_bytes >= held_bytes
             {
                 hits.push((root, exhausted));
