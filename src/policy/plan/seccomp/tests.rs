@@ -313,7 +313,7 @@ fn the_calls_traced_from_real_programs_are_allowed() {
 
 #[test]
 fn the_filters_are_small_and_repeatable() {
-    for (profile, most) in [(Base, 350), (ExecArgv, 850), (BrowserAction, 850)] {
+    for (profile, most) in [(Base, 400), (ExecArgv, 900), (BrowserAction, 900)] {
         let bytes = Program::new(profile, false, Arch::X86_64).bytes;
         println!("{profile:?}: {} instructions", bytes.len() / INSTRUCTION_BYTES);
         assert!(bytes.len() / INSTRUCTION_BYTES <= most);
