@@ -17,6 +17,7 @@ WARM_UP_ROUNDS = 2
 @dataclass(frozen=True)
 class Options:
     effort: float
+    runs: int
     chart: Path | None
 
     def count(self, full: int) -> int:

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from operator import itemgetter
 
 from harness import NO_POOL
 
@@ -48,14 +49,22 @@ def report(title: str, times: dict[str, list[float]], against: str) -> None:
     table(f"{title}, {len(times[against])} rounds:", header, rows)
 
 
-def start(options: Options) -> None:
+def start_once(rounds: int) -> tuple[float, dict[str, list[float]], list[dict[str, float]]]:
+    """The ratio to a cold bwrap, each side's times, and the two daemons' metrics."""
     with daemon() as warm, daemon(config=NO_POOL) as cold:
         sides = baselines(TRUE)
         sides[OURS] = partial(Caller(warm).run, TRUE)
         sides[f"{OURS}, pool off"] = partial(Caller(cold).run, TRUE)
-        times = in_turns(options.count(500), sides)
-        totals = [warm.metrics(), cold.metrics()]
-    report("`/usr/bin/true`", times, BWRAP)
+        times = in_turns(rounds, sides)
+        ratio = percentile(times[OURS], 0.5) / percentile(times[BWRAP], 0.5)
+        return ratio, times, [warm.metrics(), cold.metrics()]
+
+
+def start(options: Options) -> None:
+    runs = sorted((start_once(options.count(200)) for _ in range(options.runs)), key=itemgetter(0))
+    print(f"Each run, × {BWRAP}:", ", ".join(f"{ratio:.2f}" for ratio, _, _ in runs), end="\n\n")
+    _, times, totals = runs[len(runs) // 2]
+    report("`/usr/bin/true`, the median run", times, BWRAP)
     if options.chart:
         chart.draw(times, options.chart)
 
