@@ -8,6 +8,7 @@ from harness import (
     Scenario,
     alone,
     bash,
+    deadline,
     exec_argv,
     fresh,
     guest_only,
@@ -49,6 +50,7 @@ class Memory(Scenario):
         self.writes_past_its_memory(4)
 
     @slow
+    @deadline(3600)
     def test_nor_in_a_hundred_runs(self):
         self.writes_past_its_memory(100)
 
@@ -128,6 +130,7 @@ class Neighbours(Scenario):
         self.all_succeed("sum(range(10**7))", 2000)
 
     @slow
+    @deadline(3600)
     def test_nor_in_a_hundred_runs(self):
         for _ in range(100):
             self.all_succeed("sum(range(10**7))", 2000)
