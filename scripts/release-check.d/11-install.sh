@@ -6,7 +6,9 @@ source "$(dirname "$0")/../lib.sh"
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export CARGO_TARGET_DIR
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+# Cargo would take our crates as fresh wherever their sources lie, and a missing file would go unseen.
+forget() { rm -rf "$CARGO_TARGET_DIR"/release/{.fingerprint,build}/sandbox-supervisor-*; }
+trap 'rm -rf "$work"; forget' EXIT
 
 # works BINARY: it runs a program while an empty folder covers the checkout.
 # shellcheck disable=SC2016 # the inner shell expands them
@@ -24,11 +26,13 @@ works "$work/built/sandbox-supervisor"
 
 mkdir "$work/copy"
 sources . | tar -c --verbatim-files-from -T - | tar -x -C "$work/copy"
+forget
 cargo install --locked --path "$work/copy" --root "$work/from-path"
 rm -rf "$work/copy"
 works "$work/from-path/bin/sandbox-supervisor"
 
 git clone --quiet . "$work/clone"
+forget
 cargo install --locked --git "file://$work/clone" --rev "$(git rev-parse HEAD)" --root "$work/from-git" sandbox-supervisor
 rm -rf "$work/clone"
 works "$work/from-git/bin/sandbox-supervisor"
