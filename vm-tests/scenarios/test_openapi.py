@@ -22,8 +22,8 @@ class OpenApi(Scenario):
 
         pairs = []
         document = self.supervisor.get("/v1/sandbox/openapi.json").expect(200).json
-        run = fresh("run")
-        dispatch = bash("echo >a; echo >../state/a", org="org", run=run, id="op", state=True)
+        run, name = fresh("run"), fresh("op")
+        dispatch = bash("echo >a; echo >../state/a", org="org", run=run, id=name, state=True)
         bodies = {"dispatch": dispatch, "setExpiry": {"seconds": 60}}
         routes = [
             (method, path, item[method])
@@ -37,7 +37,7 @@ class OpenApi(Scenario):
                 body = bodies.get(operation["operationId"], b"")
                 if body:
                     check(operation["requestBody"]["content"], body)
-                route = path.format(org="org", run=run, id="op", path="a")
+                route = path.format(org="org", run=run, id=name, path="a")
                 answer = self.supervisor.request(method.upper(), route, body)
                 self.assertIn(str(answer.status), operation["responses"], answer.body)
                 content = operation["responses"][str(answer.status)]["content"]
