@@ -5,6 +5,7 @@ const programs = [_]struct { name: []const u8, root: []const u8 }{
     .{ .name = "sandbox-init", .root = "src/init.zig" },
     .{ .name = "capability-shell", .root = "src/shell.zig" },
     .{ .name = "probe", .root = "src/probe/main.zig" },
+    .{ .name = "tool", .root = "src/tool/main.zig" },
 };
 
 pub fn build(b: *std.Build) void {

@@ -7,7 +7,7 @@ use std::{env, fs};
 use sha2::{Digest, Sha256};
 
 const ZIG_VERSION: &str = "0.15.2";
-const PROGRAMS: [&str; 3] = ["sandbox-init", "capability-shell", "probe"];
+const PROGRAMS: [&str; 4] = ["sandbox-init", "capability-shell", "probe", "tool"];
 const ZIG_SOURCES: [&str; 2] = ["capability-shell/build.zig", "capability-shell/src"];
 const OTHER_SOURCES: [&str; 4] = ["Cargo.lock", "Cargo.toml", "policy", "src"];
 

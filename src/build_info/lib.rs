@@ -10,6 +10,7 @@ pub const BWRAP_HASH: Option<&str> = option_env!("RECORDED_BWRAP_HASH");
 pub static SANDBOX_INIT: &[u8] = include_bytes!(concat!(env!("ZIG_PROGRAMS"), "/sandbox-init"));
 pub static CAPABILITY_SHELL: &[u8] = include_bytes!(concat!(env!("ZIG_PROGRAMS"), "/capability-shell"));
 pub static PROBE: &[u8] = include_bytes!(concat!(env!("ZIG_PROGRAMS"), "/probe"));
+pub static TOOL: &[u8] = include_bytes!(concat!(env!("ZIG_PROGRAMS"), "/tool"));
 
 pub fn build_id() -> protocol::wire::Digest {
     BUILD_ID.parse().expect("build.rs writes a hash")
