@@ -1,13 +1,69 @@
 //! /.sandbox/tool: what clients do in a sandbox besides running programs. It is a payload like any other.
 
 const std = @import("std");
+const connect = @import("connect.zig");
 const environment = @import("environment.zig");
+const files = @import("files.zig");
+const json = @import("json.zig");
+const pack = @import("pack.zig");
 const system = @import("system.zig");
+const unpack = @import("unpack.zig");
+const watch = @import("watch.zig");
 
-pub const std_options: std.Options = .{ .keep_sigpipe = true, .enable_segfault_handler = false };
+pub const std_options: std.Options = .{ .keep_sigpipe = true, .enable_segfault_handler = false, .crypto_always_getrandom = true };
 pub const panic = std.debug.no_panic;
 
+const Verb = enum { env, read, write, list, stat, mkdir, remove, move, watch, pack, unpack, @"unpack-layer", connect };
+const any = std.math.maxInt(usize);
+
+/// What follows a verb, and the least and most words that this is.
+fn usage(verb: Verb) struct { []const u8, usize, usize } {
+    return switch (verb) {
+        .env => .{ "NAME=VALUE... -- ARGV...", 2, any },
+        .read, .stat, .mkdir, .remove, .pack, .unpack, .@"unpack-layer" => .{ "PATH", 1, 1 },
+        .write => .{ "PATH [MODE]", 1, 2 },
+        .list => .{ "PATH [DEPTH]", 1, 2 },
+        .move => .{ "FROM TO", 2, 2 },
+        .watch => .{ "PATH [--recursive]", 1, 2 },
+        .connect => .{ "PORT", 1, 1 },
+    };
+}
+
+fn misused(verb: Verb) noreturn {
+    system.refuse(.INVAL, "usage", system.print("tool {t} {s}", .{ verb, usage(verb)[0] }));
+}
+
 pub fn main() void {
-    if (std.os.argv.len < 3 or !std.mem.eql(u8, std.mem.span(std.os.argv[1]), "env")) system.fail(.INVAL, "tool");
-    environment.run(std.os.argv[2..]);
+    const name = if (std.os.argv.len > 1) std.mem.span(std.os.argv[1]) else "tool";
+    const verb = std.meta.stringToEnum(Verb, name) orelse system.refuse(.INVAL, name, "Not a verb of this tool");
+    const words = std.os.argv[2..];
+    _, const least, const most = usage(verb);
+    if (words.len < least or words.len > most) misused(verb);
+    const second: ?[]const u8 = if (words.len > 1) std.mem.span(words[1]) else null;
+    switch (verb) {
+        .env => environment.run(words),
+        .read => files.read(path(words[0])),
+        .write => files.write(path(words[0]), if (second) |mode| system.number(u12, mode, 8) else null),
+        .list => files.list(path(words[0]), system.number(u32, second orelse "1", 10)),
+        .stat => files.stat(path(words[0])),
+        .mkdir => files.makeFolder(path(words[0])),
+        .remove => files.remove(path(words[0])),
+        .move => files.move(path(words[0]), path(words[1])),
+        .watch => watch.run(path(words[0]), if (second) |flag| std.mem.eql(u8, flag, "--recursive") or misused(verb) else false),
+        .pack => pack.run(path(words[0])),
+        .unpack => unpack.run(path(words[0]), .plain),
+        .@"unpack-layer" => unpack.run(path(words[0]), .layer),
+        .connect => connect.run(system.number(u16, std.mem.span(words[0]), 10)),
+    }
+}
+
+fn path(word: [*:0]u8) [:0]u8 {
+    return if (word[0] == 0) system.refuse(.NOENT, "\"\"", "The path is empty") else json.unescape(word);
+}
+
+test {
+    _ = json;
+    _ = @import("root.zig");
+    _ = @import("tar.zig");
+    _ = @import("tar_test.zig");
 }

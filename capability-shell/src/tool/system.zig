@@ -6,9 +6,9 @@ const linux = std.os.linux;
 pub const E = linux.E;
 pub const cwd = linux.AT.FDCWD;
 pub const path_max = linux.PATH_MAX;
-var arena: std.heap.ArenaAllocator = .init(std.heap.page_allocator);
-/// For what lasts as long as the process.
-pub const heap = arena.allocator();
+
+var allocator: std.heap.DebugAllocator(.{ .safety = false, .stack_trace_frames = 0 }) = .init;
+pub const heap = allocator.allocator();
 
 pub fn describe(errno: E) []const u8 {
     return switch (errno) {
@@ -118,4 +118,89 @@ pub fn read(file: i32, buffer: []u8, subject: []const u8) []u8 {
 
 pub fn number(comptime T: type, text: []const u8, base: u8) T {
     return std.fmt.parseUnsigned(T, text, base) catch refuse(.INVAL, text, "Not a number in range");
+}
+
+pub fn print(comptime format: []const u8, arguments: anytype) [:0]u8 {
+    return allocated(std.fmt.allocPrintSentinel(heap, format, arguments, 0));
+}
+
+/// Bytes that grow. Running out of memory ends the program.
+pub const Text = struct {
+    list: std.ArrayList(u8) = .empty,
+
+    pub fn bytes(text: Text) []u8 {
+        return text.list.items;
+    }
+
+    pub fn add(text: *Text, more: []const u8) void {
+        allocated(text.list.appendSlice(heap, more));
+    }
+
+    pub fn print(text: *Text, comptime format: []const u8, arguments: anytype) void {
+        allocated(text.list.print(heap, format, arguments));
+    }
+
+    pub fn cut(text: *Text, length: usize) void {
+        text.list.shrinkRetainingCapacity(length);
+    }
+
+    pub fn set(text: *Text, content: []const u8) void {
+        text.cut(0);
+        text.add(content);
+    }
+
+    pub fn dropFirst(text: *Text, length: usize) void {
+        text.list.replaceRangeAssumeCapacity(0, length, "");
+    }
+
+    pub fn terminated(text: *Text) [:0]u8 {
+        text.add("\x00");
+        text.list.items.len -= 1;
+        return text.list.items.ptr[0..text.list.items.len :0];
+    }
+
+    pub fn flush(text: *Text) void {
+        write(1, text.bytes(), "stdout");
+        text.cut(0);
+    }
+
+    pub fn free(text: *Text) void {
+        text.list.clearAndFree(heap);
+    }
+};
+
+/// The reading end, then the writing end.
+pub fn pipe() [2]i32 {
+    var ends: [2]i32 = undefined;
+    check(linux.pipe2(&ends, .{ .CLOEXEC = true }), "pipe");
+    return ends;
+}
+
+pub fn neverBlock(file: i32) void {
+    _ = linux.fcntl(file, linux.F.SETFL, @as(u32, @bitCast(linux.O{ .NONBLOCK = true })));
+}
+
+/// The child's pid, or null in the child.
+pub fn fork() ?i32 {
+    const pid = descriptor(linux.fork(), "fork");
+    return if (pid == 0) null else pid;
+}
+
+/// A wait status as a shell gives it.
+pub fn exitCode(status: u32) u8 {
+    return if (linux.W.IFEXITED(status)) linux.W.EXITSTATUS(status) else @intCast(128 + linux.W.TERMSIG(status));
+}
+
+pub fn reap(pid: i32) u8 {
+    var status: u32 = 0;
+    check(linux.wait4(pid, &status, 0, null), "wait");
+    return exitCode(status);
+}
+
+/// Blocks exactly these signals.
+pub fn blockSignals(signals: []const u8) linux.sigset_t {
+    var set = linux.sigemptyset();
+    for (signals) |signal| linux.sigaddset(&set, signal);
+    _ = linux.sigprocmask(linux.SIG.SETMASK, &set, null);
+    return set;
 }
