@@ -99,7 +99,7 @@ impl Daemon {
         };
         let place = self.capacity.join_queue()?;
         let run = self.services.store.hold_run(&dispatch.run_key())?;
-        let wants_state = dispatch.operation.exec().is_some_and(|args| args.state == Some(true));
+        let wants_state = dispatch.operation.setup().state;
         let state = wants_state.then(|| self.services.store.lock_state(&dispatch.run_key())).transpose()?;
         Ok(Ok(Ticket { admitted, run, state, place }))
     }

@@ -38,7 +38,7 @@ pub struct Kind {
 pub struct Admitted {
     pub kind: Kind,
     pub limits: ProfileLimits,
-    /// The executable to start, if the operation spawns.
+    /// The executable to start, if the operation starts one by itself.
     pub program: Option<SandboxPath>,
     /// Whether all that the profile approves is allowed, besides what the dispatch lists.
     pub allows_all: bool,
@@ -53,10 +53,13 @@ impl Admitted {
 
 /// Refuses a dispatch that asks for a root which the manifest does not give its operation.
 pub fn check_roots(manifest: &Manifest, dispatch: &Dispatch) -> Result<(), ApiError> {
-    let wants_state = dispatch.operation.exec().is_some_and(|args| args.state == Some(true));
-    let entry = manifest.operations.get(dispatch.operation.name());
+    let (op, wants_state) = (dispatch.operation.name(), dispatch.operation.setup().state);
+    let entry = manifest.operations.get(op);
     if wants_state && entry.is_some_and(|entry| !entry.writable.contains(&Root::State)) {
-        return Err(ApiError::invalid("args.state", "the manifest does not list `state` as writable for exec_argv"));
+        return Err(ApiError::invalid(
+            "args.state",
+            format!("the manifest does not list `state` as writable for {op}"),
+        ));
     }
     Ok(())
 }
@@ -78,7 +81,7 @@ pub fn admit<'a>(
     let profile = manifest.profiles.get(name).ok_or_else(|| {
         Verdict::new(Reason::UnknownProfile, format!("the manifest has no profile {name:?}; `profiles` lists them"))
     })?;
-    let allows_all = dispatch.operation.exec().is_some_and(|args| args.allow_all == Some(true));
+    let allows_all = dispatch.operation.setup().allow_all;
     let open = allows_all && profile.approves_any_program();
     let kind = Kind { profile: name.to_owned(), handler: entry.handler, probe, open };
     let program = program_of(dispatch, &kind, profile, allows_all)?;
@@ -106,6 +109,9 @@ fn program_of(
     if !kind.handler.spawns() {
         let message = || format!("{} starts no program, so allowedExecutables must be empty", kind.handler.name());
         return if listed.is_empty() { Ok(None) } else { Err(not_allowed(message())) };
+    }
+    if kind.handler == Handler::OpenSandbox {
+        return Ok(None);
     }
     let wanted = match dispatch.operation.exec() {
         Some(args) => args.argv.first().map(String::as_str),
@@ -156,7 +162,7 @@ fn check_approved(
 }
 
 fn check_egress(dispatch: &Dispatch, name: &str, profile: &Profile) -> Result<(), Verdict> {
-    let Some(narrowed) = dispatch.operation.exec().and_then(|args| args.egress.as_deref()) else { return Ok(()) };
+    let Some(narrowed) = dispatch.operation.setup().egress else { return Ok(()) };
     egress::effective_list(&profile.egress, Some(narrowed)).map(drop).map_err(|bad| {
         let message = format!("args.{bad}; `profiles` shows the egress list of the profile {name}");
         Verdict::new(Reason::NetworkNotPermitted, message)

@@ -105,7 +105,7 @@ pub struct Quota {
 impl ProfileLimits {
     /// The limits of one operation. What it asks for is clamped to the profile and rounded down to a step.
     pub fn narrowed(&self, dispatch: &Dispatch, streamed: bool) -> Self {
-        let asked = dispatch.operation.exec().and_then(|args| args.limits).unwrap_or_default();
+        let asked = dispatch.operation.setup().limits;
         let bytes = |asked: Option<u64>, ceiling: u64| {
             asked.map_or(ceiling, |asked| ceiling.min(asked - asked % BYTE_LIMIT_STEP))
         };

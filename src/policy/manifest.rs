@@ -47,6 +47,7 @@ pub enum Handler {
     ArtifactWrite = 2,
     ExecArgv = 3,
     BrowserAction = 4,
+    OpenSandbox = 5,
 }
 
 impl Handler {
@@ -56,11 +57,12 @@ impl Handler {
             Self::ArtifactWrite => "artifact_write",
             Self::ExecArgv => "exec_argv",
             Self::BrowserAction => "browser_action",
+            Self::OpenSandbox => "open_sandbox",
         }
     }
 
     pub fn spawns(self) -> bool {
-        matches!(self, Self::ExecArgv | Self::BrowserAction)
+        matches!(self, Self::ExecArgv | Self::BrowserAction | Self::OpenSandbox)
     }
 }
 

@@ -37,7 +37,7 @@ fn validate_operation(name: &str, entry: &OperationEntry) -> Result<(), Mistake>
     let (modes, needed, possible): (&[Network], &[Root], &[Root]) = match entry.handler {
         Handler::ArtifactRead => (&[Network::Off], &[], &[]),
         Handler::ArtifactWrite => (&[Network::Off], &[Root::Output], &[Root::Output]),
-        Handler::ExecArgv => {
+        Handler::ExecArgv | Handler::OpenSandbox => {
             (&[Network::Off, Network::ProxyOnly], &[Root::Output], &[Root::Output, Root::Tmp, Root::Logs, Root::State])
         }
         Handler::BrowserAction => {

@@ -3,6 +3,9 @@
 use crate::wire::{OpId, OpKey, RunKey};
 
 macro_rules! api {
+    (sandbox $rest:literal) => {
+        concat!(api!(run "/sandboxes/{id}"), $rest)
+    };
     (run $rest:literal) => {
         concat!(api!("/runs/{org}/{run}"), $rest)
     };
@@ -28,8 +31,19 @@ pub const STATE: &str = api!(run "/state");
 pub const STATE_FILE: &str = api!(run "/state/{*path}");
 pub const USAGE: &str = api!(run "/usage");
 pub const EXPIRY: &str = api!(run "/expiry");
+pub const OP_STDIN: &str = api!(run "/ops/{id}/stdin");
+pub const OP_CONTROL: &str = api!(run "/ops/{id}/control");
 /// Only a gateway has it.
 pub const EVENTS: &str = api!(run "/events");
+
+pub const SANDBOXES: &str = api!("/sandboxes");
+pub const SANDBOX: &str = api!(sandbox "");
+pub const CLOSE: &str = api!(sandbox "/close");
+pub const RECEIPTS: &str = api!(sandbox "/receipts");
+pub const COMMANDS: &str = api!(sandbox "/commands");
+pub const COMMAND: &str = api!(sandbox "/commands/{command}");
+pub const COMMAND_STDIN: &str = api!(sandbox "/commands/{command}/stdin");
+pub const COMMAND_CONTROL: &str = api!(sandbox "/commands/{command}/control");
 
 /// A worker's own route, which a gateway calls to see where a new run lands.
 pub const HOST: &str = api!("/host");
@@ -41,8 +55,17 @@ pub fn of_run(route: &str, run: &RunKey) -> String {
     route.replace("{org}", run.org.as_str()).replace("{run}", run.run.as_str())
 }
 
+/// Fills in a route's operation, which may be a live sandbox.
+pub fn of_op(route: &str, op: &OpKey) -> String {
+    of_run(route, &op.run).replace("{id}", op.id.as_str())
+}
+
+pub fn of_command(route: &str, sandbox: &OpKey, command: &OpId) -> String {
+    of_op(route, sandbox).replace("{command}", command.as_str())
+}
+
 pub fn progress(op: &OpKey) -> String {
-    of_run(PROGRESS, &op.run).replace("{id}", op.id.as_str())
+    of_op(PROGRESS, op)
 }
 
 pub fn cancel(id: &OpId) -> String {

@@ -72,7 +72,7 @@ impl<'a> Collected<'a> {
             checkpoint(Step::Collect)
         });
         attempt(outcome, |_| {
-            let only = dispatch.operation.exec().and_then(|args| args.outputs.as_deref());
+            let only = dispatch.operation.setup().outputs;
             let as_uploads = matches!(dispatch.operation, Operation::ArtifactWrite(_));
             let what = Collect { prefix: None, only, max_bytes: output_room, as_uploads };
             Ok(collected.outputs.collect(resources.workspace.root(Root::Output)?, what)?)

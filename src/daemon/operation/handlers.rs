@@ -81,7 +81,7 @@ pub struct Findings {
 pub fn conclude(operation: &Operation, outcome: &mut Outcome, findings: &Findings) {
     let Stored { nodes, skipped } = &findings.stored;
     let payload = match operation {
-        Operation::ExecArgv(_) => json!({"skipped": []}),
+        Operation::ExecArgv(_) | Operation::OpenSandbox(_) => json!({"skipped": []}),
         Operation::ArtifactRead(_) => {
             let [read, _] = std::mem::take(&mut outcome.output);
             json!({"content": read.inline, "encoding": read.encoding, "size": findings.input_bytes})
@@ -96,7 +96,7 @@ pub fn conclude(operation: &Operation, outcome: &mut Outcome, findings: &Finding
         _ => Value::Null,
     };
     let is_shown =
-        outcome.verdict.is_none() || matches!(operation, Operation::ExecArgv(_) | Operation::BrowserAction(_));
+        outcome.verdict.is_none() || !matches!(operation, Operation::ArtifactRead(_) | Operation::ArtifactWrite(_));
     outcome.payload = serde_json::from_value::<Map<String, Value>>(payload).ok().filter(|_| is_shown);
     if let Some(payload) = &mut outcome.payload {
         payload.extend((!skipped.is_empty()).then(|| ("skipped".to_owned(), json!(skipped))));

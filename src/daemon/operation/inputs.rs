@@ -46,11 +46,11 @@ impl Inputs {
                     unlinkat(root, STDIN_NAME, UnlinkatFlags::NoRemoveDir)?;
                     inputs.shown.push(Shown { path: input.shown_as().clone(), ..linked });
                 }
-                if let Some(listed) = args.inputs.as_deref().filter(|listed| !listed.is_empty()) {
-                    inputs.shown.extend(link(listed, sandbox.resources.uid)?);
-                }
             }
             _ => {}
+        }
+        if let listed @ [_, ..] = dispatch.operation.setup().inputs {
+            inputs.shown.extend(link(listed, sandbox.resources.uid)?);
         }
         inputs.shown.sort();
         inputs.shown.dedup();

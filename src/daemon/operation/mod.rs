@@ -119,7 +119,7 @@ fn obtain(
     let state = state.map_err(|error| Unbuilt { error: error.into(), torn_down: None })?;
     let parked = parked.map_or_else(|| services.builder.build(&job.admitted.kind), Ok)?;
     timings.finished(Phase::Build);
-    parked.admit(limits, dispatch.operation.exec().and_then(|args| args.limits?.stack_bytes).is_some(), state)
+    parked.admit(limits, dispatch.operation.setup().limits.stack_bytes.is_some(), state)
 }
 
 /// An error may be a `Verdict` or a `StoreError`. After one, no payload has run.
@@ -137,7 +137,7 @@ fn start<'a>(
         sandbox.allow(&Allowlist { listed: &dispatch.allowed_executables, program, admitted })?;
     }
     if dispatch.network == Network::ProxyOnly {
-        sandbox.connect(&services.network, dispatch.operation.exec().and_then(|args| args.egress.as_deref()))?;
+        sandbox.connect(&services.network, dispatch.operation.setup().egress)?;
     }
     Ok((sandbox.start(command, &job.handle)?, inputs))
 }

@@ -132,8 +132,8 @@ fn bounds(
     profile: Option<&Ceilings>,
     sent: Option<&Dispatch>,
 ) -> [(&'static str, Option<u64>, Bound); 10] {
-    let args = sent.and_then(|dispatch| dispatch.operation.exec());
-    let asked = args.and_then(|args| args.limits).unwrap_or_default();
+    let setup = sent.map(|dispatch| dispatch.operation.setup());
+    let asked = setup.unwrap_or_default().limits;
     let stepped = |bytes: Option<u64>| bytes.map(|bytes| bytes - bytes % BYTE_STEP);
     let lowest = |asked: Option<u64>, ceiling: Option<u64>| Bound {
         most: asked.into_iter().chain(ceiling).min(),
@@ -146,8 +146,7 @@ fn bounds(
     let inline = sent.map(|dispatch| dispatch.stdio_max_bytes.unwrap_or(DEFAULT_STDIO_MAX_BYTES));
     let stdio = if streamed { fixed(|all| all.stream_max_bytes) } else { narrowed(inline, |all| all.stdio_max_bytes) };
     let cpu_time = lowest(asked.cpu_time_ms.map(|ms| ms.min(NUMBER_MAX)), profile.and_then(|all| all.cpu_time_ms));
-    let has_state =
-        sent.map_or(limits.state_max_bytes.is_some(), |_| args.is_some_and(|args| args.state == Some(true)));
+    let has_state = setup.map_or(limits.state_max_bytes.is_some(), |setup| setup.state);
     let no_state = Bound { most: None, exact: true, optional: true };
     [
         ("timeoutMs", Some(limits.timeout_ms), narrowed(timeout, |all| all.timeout_ms)),

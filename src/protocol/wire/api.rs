@@ -176,6 +176,8 @@ pub struct CancelAnswer {
 pub enum OpState {
     Queued,
     Running,
+    /// A live sandbox, in a list of operations.
+    Open,
     Finished,
 }
 

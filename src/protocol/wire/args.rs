@@ -9,7 +9,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use super::{ArtifactPath, RunId, SandboxPath, json};
+use super::{ArtifactPath, RunId, SandboxPath, SharedMount, TerminalSize, json};
 
 /// The most that one `artifact_read` returns.
 pub const READ_MAX_BYTES: u64 = 4 << 20;
@@ -123,6 +123,24 @@ pub struct ExecArgs {
     /// Makes standard error the same pipe as standard output, so that their lines keep their order.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub merge_streams: Option<bool>,
+    /// Keeps standard input open after `stdin`, for the route of that name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub open_stdin: Option<bool>,
+    /// All three streams are one terminal. Its input stays open, and its output is `stdout`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<TerminalSize>,
+    /// The image to run in, in place of the profile's runtime.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// The snapshot to start from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
+    /// Keeps the program from changing an image's or a snapshot's files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read_only_root: Option<bool>,
+    /// Shared data, shown read-only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mounts: Option<Vec<SharedMount>>,
 }
 
 impl ExecArgs {

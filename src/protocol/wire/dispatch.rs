@@ -6,7 +6,8 @@ use serde_json::{Map, Value};
 
 use super::{
     ApiError, ArtifactPath, ArtifactReadArgs, ArtifactWriteArgs, BrowserArgs, BrowserStep, CorrelationId, Digest,
-    Encoding, ErrorCode, ExecArgs, OpId, OpKey, OrgId, READ_MAX_BYTES, RunId, RunKey, SandboxPath, check_expiry, json,
+    Encoding, ErrorCode, ExecArgs, LIVE_PROFILE, OpId, OpKey, OpenArgs, OrgId, READ_MAX_BYTES, RunId, RunKey,
+    SandboxPath, Setup, check_expiry, json,
 };
 
 pub const BODY_MAX_BYTES: usize = 8 << 20;
@@ -59,6 +60,7 @@ pub enum Operation {
     ArtifactWrite(ArtifactWriteArgs),
     ExecArgv(Box<ExecArgs>),
     BrowserAction(BrowserArgs),
+    OpenSandbox(Box<OpenArgs>),
     /// Well formed, and denied as `unknown_op`.
     #[serde(untagged)]
     #[schemars(skip)]
@@ -76,6 +78,7 @@ impl Operation {
             Self::ArtifactWrite(_) => "artifact_write",
             Self::ExecArgv(_) => "exec_argv",
             Self::BrowserAction(_) => "browser_action",
+            Self::OpenSandbox(_) => "open_sandbox",
             Self::Unknown { op, .. } => op,
         }
     }
@@ -85,6 +88,7 @@ impl Operation {
         match self {
             Self::ExecArgv(args) => args.profile.as_deref().unwrap_or(DEFAULT_PROFILE),
             Self::BrowserAction(args) => args.profile.as_deref().unwrap_or(BROWSER_PROFILE),
+            Self::OpenSandbox(args) => args.profile.as_deref().unwrap_or(LIVE_PROFILE),
             _ => DEFAULT_PROFILE,
         }
     }
@@ -101,6 +105,12 @@ impl Operation {
 impl From<ExecArgs> for Operation {
     fn from(args: ExecArgs) -> Self {
         Self::ExecArgv(Box::new(args))
+    }
+}
+
+impl From<OpenArgs> for Operation {
+    fn from(args: OpenArgs) -> Self {
+        Self::OpenSandbox(Box::new(args))
     }
 }
 
@@ -184,6 +194,7 @@ impl Dispatch {
             "artifact_read" => Operation::ArtifactRead(json::typed(args(fields.args), "args")?),
             "artifact_write" => Operation::ArtifactWrite(json::typed(args(fields.args), "args")?),
             "exec_argv" => Operation::ExecArgv(json::typed(args(fields.args), "args")?),
+            "open_sandbox" => Operation::OpenSandbox(json::typed(args(fields.args), "args")?),
             "browser_action" => {
                 check_step_forms(&fields.args)?;
                 Operation::BrowserAction(json::typed(args(fields.args), "args")?)
@@ -224,6 +235,7 @@ impl Dispatch {
         }
         check_name("op", self.operation.name())?;
         check_name("args.profile", self.operation.profile())?;
+        check_setup(&self.operation.setup())?;
         match &self.operation {
             Operation::ArtifactRead(args) => {
                 require(args.length.unwrap_or(0) <= READ_MAX_BYTES, "args.length", "must be at most 4 MiB (4194304)")
@@ -234,6 +246,7 @@ impl Dispatch {
             }
             Operation::ExecArgv(args) => check_exec(args),
             Operation::BrowserAction(args) => check_steps(&args.steps),
+            Operation::OpenSandbox(args) => require(args.idle_ms != Some(0), "args.idleMs", "must be at least 1"),
             Operation::Unknown { args, .. } => {
                 require(!args.contains_key("env"), "args.env", "a caller never sets the environment")
             }
@@ -247,7 +260,7 @@ pub fn body_too_large() -> ApiError {
     ApiError { code: ErrorCode::TooLarge, ..ApiError::invalid("body", rule) }
 }
 
-fn require(holds: bool, field: &str, rule: &str) -> Result<(), ApiError> {
+pub(super) fn require(holds: bool, field: &str, rule: &str) -> Result<(), ApiError> {
     if holds { Ok(()) } else { Err(ApiError::invalid(field, rule)) }
 }
 
@@ -261,18 +274,18 @@ fn check_writable(field: &str, path: &ArtifactPath) -> Result<(), ApiError> {
     require(!path.is_reserved(), field, "must not lie under .logs, which holds each operation's logs")
 }
 
-fn check_encoded(field: &str, text: &str, encoding: Option<Encoding>) -> Result<(), ApiError> {
+pub(super) fn check_encoded(field: &str, text: &str, encoding: Option<Encoding>) -> Result<(), ApiError> {
     require(encoding.unwrap_or_default().decode(text).is_some(), field, "must be padded, standard base64")
 }
 
-fn check_argv(argv: &[String]) -> Result<(), ApiError> {
-    require(!argv.is_empty(), "args.argv", "must name a program")?;
+pub(super) fn check_argv(field: &str, argv: &[String]) -> Result<(), ApiError> {
+    require(!argv.is_empty(), field, "must name a program")?;
     if let Some(index) = argv.iter().position(|word| word.contains('\0') || word.len() > ARGUMENT_MAX_BYTES) {
         let rule = "must be shorter than 128 KiB and hold no NUL; pass such data through stdin or an input";
-        return Err(ApiError::invalid(format!("args.argv[{index}]"), rule));
+        return Err(ApiError::invalid(format!("{field}[{index}]"), rule));
     }
     let total: usize = argv.iter().map(|word| word.len() + 1 + size_of::<u64>()).sum();
-    require(total <= ARGV_MAX_BYTES, "args.argv", "must be at most 1 MiB in all")
+    require(total <= ARGV_MAX_BYTES, field, "must be at most 1 MiB in all")
 }
 
 /// The form alone. Admission normalises each host and holds it against the profile's list.
@@ -289,10 +302,11 @@ fn check_egress(rules: &[String]) -> Result<(), ApiError> {
 }
 
 fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
-    check_argv(&args.argv)?;
-    check_egress(args.egress.as_deref().unwrap_or_default())?;
+    check_argv("args.argv", &args.argv)?;
     check_encoded("args.stdin", args.stdin.as_deref().unwrap_or(""), args.stdin_encoding)?;
     require(args.stdin.is_none() || args.stdin_from.is_none(), "args.stdinFrom", "cannot be given with stdin")?;
+    let is_fed = args.open_stdin == Some(true) || args.terminal.is_some();
+    require(!is_fed || args.stdin_from.is_none(), "args.stdinFrom", "cannot be given with openStdin or terminal")?;
     let is_in_a_root = |cwd: &SandboxPath| ROOTS.iter().any(|root| cwd.is_within(&format!("/workspace/{root}")));
     let can_exist = args.cwd.as_ref().is_none_or(|cwd| cwd.as_str() == "/workspace" || is_in_a_root(cwd));
     require(can_exist, "args.cwd", "must be /workspace, or lie in its input, output, tmp, logs or state")?;
@@ -301,13 +315,18 @@ fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
     for (field, path) in [("args.stdoutTo", &args.stdout_to), ("args.stderrTo", &args.stderr_to)] {
         path.iter().try_for_each(|path| check_writable(field, path))?;
     }
-    let has_stderr = args.merge_streams != Some(true);
-    require(has_stderr || args.stderr_to.is_none(), "args.stderrTo", "cannot be given with mergeStreams")?;
+    let has_stderr = args.merge_streams != Some(true) && args.terminal.is_none();
+    require(has_stderr || args.stderr_to.is_none(), "args.stderrTo", "cannot be given with mergeStreams or terminal")?;
     if let (Some(out), Some(err)) = (&args.stdout_to, &args.stderr_to) {
         let apart = !out.is_within(err.as_str()) && !err.is_within(out.as_str());
         require(apart, "args.stderrTo", "must be another file than stdoutTo")?;
     }
-    let limits = args.limits.unwrap_or_default();
+    Ok(())
+}
+
+fn check_setup(setup: &Setup<'_>) -> Result<(), ApiError> {
+    check_egress(setup.egress.unwrap_or_default())?;
+    let limits = setup.limits;
     for (field, value, least) in [
         ("args.limits.memoryMaxBytes", limits.memory_max_bytes, MEMORY_MIN_BYTES),
         ("args.limits.pidsMax", limits.pids_max, PIDS_MIN),

@@ -36,6 +36,8 @@ open_set!(
         CutoverMissing = "cutover_missing",
         LedgerUnavailable = "ledger_unavailable",
         RunHostUnavailable = "run_host_unavailable",
+        SandboxEnded = "sandbox_ended",
+        CommandEnded = "command_ended",
     }
 );
 
@@ -47,8 +49,8 @@ impl ErrorCode {
             Self::Forbidden | Self::Denied => 403,
             Self::NotFound => 404,
             Self::Timeout => 408,
-            Self::DuplicateId | Self::AmbiguousId | Self::RunBusy | Self::Cancelled => 409,
-            Self::ResultExpired => 410,
+            Self::DuplicateId | Self::AmbiguousId | Self::RunBusy | Self::Cancelled | Self::CommandEnded => 409,
+            Self::ResultExpired | Self::SandboxEnded => 410,
             Self::TooLarge => 413,
             Self::OrgLimit => 429,
             Self::Internal | Self::Other(_) => 500,

@@ -11,6 +11,7 @@ mod id;
 #[doc(hidden)]
 pub mod json;
 mod listing;
+mod live;
 mod name;
 mod openapi;
 mod path;
@@ -20,6 +21,7 @@ mod properties;
 mod response;
 mod result;
 mod schema;
+mod setup;
 mod status;
 
 pub use api::*;
@@ -32,6 +34,7 @@ pub use error::*;
 pub use files::*;
 pub use id::*;
 pub use listing::*;
+pub use live::*;
 pub use name::*;
 #[doc(hidden)]
 pub use openapi::*;
@@ -39,6 +42,7 @@ pub use path::*;
 pub use result::*;
 #[doc(hidden)]
 pub use schema::*;
+pub use setup::*;
 pub use status::*;
 
 /// Where the supervisor listens unless it is told otherwise.

@@ -4,7 +4,9 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use super::{ListOptions, NDJSON, RUNS_PAGE_MAX, UploadOptions, protocol_schema};
+use super::{
+    FollowOptions, ListOptions, NDJSON, RUNS_PAGE_MAX, ReceiptOptions, StdinOptions, UploadOptions, protocol_schema,
+};
 use crate::routes;
 
 const JSON: &str = "application/json";
@@ -15,6 +17,7 @@ pub fn openapi() -> Value {
     let mut paths = json!({});
     for (method, path, operation) in [
         operation_routes(),
+        live_routes(),
         file_routes(routes::ARTIFACTS, routes::ARTIFACT),
         file_routes(routes::STATE, routes::STATE_FILE),
         list_routes(),
@@ -62,6 +65,7 @@ fn path_parameter(name: &str) -> Value {
         "org" => ("OrgId", "The tenant"),
         "run" => ("RunId", "The run"),
         "id" => ("OpId", "The operation"),
+        "command" => ("OpId", "The command"),
         _ => ("ArtifactPath", "The file; its slashes may be sent as they are"),
     };
     json!({"name": name, "in": "path", "required": true, "description": description, "schema": schema(kind)["schema"]})
@@ -98,6 +102,31 @@ fn operation_routes() -> Vec<Route> {
         with(dispatch, "requestBody", json!({"required": true, "content": body("Dispatch")})),
         with(cancel, "requestBody", json!({"content": body("CancelScope")})),
         route("get", routes::PROGRESS, "progress", "Where an operation stands", body("OpStatus")),
+    ]
+}
+
+fn live_routes() -> Vec<Route> {
+    let taking = |route, name| with(route, "requestBody", json!({"required": true, "content": body(name)}));
+    let lines = |name| json!({NDJSON: schema(name)});
+    let stdin = |path, id| {
+        let route = route("post", path, id, "Write to an open standard input", body("StdinAnswer"));
+        let route = with(route, "parameters", query_parameters::<StdinOptions>());
+        with(route, "requestBody", json!({"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}))
+    };
+    let control = |path, id, summary| taking(route("post", path, id, summary, any_object()), "Control");
+    let follow = route("get", routes::COMMAND, "followCommand", "A command's lines, to its end", lines("CommandLine"));
+    let receipts = route("get", routes::RECEIPTS, "receipts", "A live sandbox's receipts", lines("Receipt"));
+    vec![
+        taking(route("post", routes::SANDBOXES, "open", "Open a live sandbox", body("SandboxStatus")), "Dispatch"),
+        route("get", routes::SANDBOX, "sandbox", "Where a live sandbox stands", body("SandboxStatus")),
+        route("post", routes::CLOSE, "close", "End a live sandbox", body("OperationResult")),
+        with(receipts, "parameters", query_parameters::<ReceiptOptions>()),
+        taking(route("post", routes::COMMANDS, "command", "Run a command", lines("CommandLine")), "CommandRequest"),
+        with(follow, "parameters", query_parameters::<FollowOptions>()),
+        stdin(routes::COMMAND_STDIN, "commandStdin"),
+        control(routes::COMMAND_CONTROL, "commandControl", "Signal, resize or cancel a command"),
+        stdin(routes::OP_STDIN, "operationStdin"),
+        control(routes::OP_CONTROL, "operationControl", "Resize an operation's terminal"),
     ]
 }
 

@@ -4,8 +4,9 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
 use super::{
-    ArtifactList, CancelAnswer, CancelScope, Dispatch, ErrorBody, Health, Keys, ManifestView, OpList, OpStatus,
-    OperationResult, RunExpiry, RunList, RunUsage, StreamLine,
+    ArtifactList, CancelAnswer, CancelScope, CommandLine, CommandRequest, Control, Dispatch, ErrorBody, Health, Keys,
+    LiveEvidence, ManifestView, OpList, OpStatus, OperationResult, RunExpiry, RunList, RunUsage, SandboxStatus,
+    StdinAnswer, StreamLine,
 };
 
 /// Every body of the protocol, under `$defs`.
@@ -28,6 +29,12 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<RunList>(),
         generator.subschema_for::<OpList>(),
         generator.subschema_for::<RunExpiry>(),
+        generator.subschema_for::<SandboxStatus>(),
+        generator.subschema_for::<LiveEvidence>(),
+        generator.subschema_for::<CommandRequest>(),
+        generator.subschema_for::<CommandLine>(),
+        generator.subschema_for::<Control>(),
+        generator.subschema_for::<StdinAnswer>(),
     ];
     json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema",
