@@ -15,7 +15,10 @@ pub fn run(words: []const [*:0]u8) noreturn {
     if (count + 1 >= words.len) system.refuse(.INVAL, "env", "No program follows --");
     // The kernel put a null after the last word.
     const argv: [*:null]const Word = @ptrCast(words[count + 1 ..].ptr);
-    std.process.exit(explain(2, argv, execute(argv, with(words[0..count]))));
+    const variables = with(words[0..count]);
+    const errno = execute(argv, variables, variables);
+    system.complain(2, std.mem.span(argv[0].?), system.describe(errno));
+    std.process.exit(failureCode(errno));
 }
 
 fn nameOf(variable: [*:0]const u8) []const u8 {
@@ -31,11 +34,11 @@ pub fn with(added: []const [*:0]const u8) [:null]const Word {
     return system.allocated(std.mem.concatWithSentinel(system.heap, Word, &.{variables.values()}, null));
 }
 
-/// Looks a name without a slash up on the PATH of `variables`. Returns only if nothing could be executed.
-pub fn execute(argv: [*:null]const Word, variables: [:null]const Word) system.E {
+/// Looks a name without a slash up on the PATH among `searched`. Returns only if nothing could be executed.
+pub fn execute(argv: [*:null]const Word, variables: [:null]const Word, searched: [:null]const Word) system.E {
     const program = std.mem.span(argv[0].?);
     if (program.len == 0 or std.mem.indexOfScalar(u8, program, '/') != null) return .init(linux.execve(program, argv, variables));
-    const search_path = for (variables) |variable| {
+    const search_path = for (searched) |variable| {
         if (std.mem.eql(u8, nameOf(variable.?), "PATH")) break std.mem.span(variable.?)["PATH=".len..];
     } else default_search_path;
 
@@ -53,8 +56,7 @@ pub fn execute(argv: [*:null]const Word, variables: [:null]const Word) system.E 
     return outcome;
 }
 
-/// Says why a program did not start, and returns the exit code that shells give for that.
-pub fn explain(stream: i32, argv: [*:null]const Word, errno: system.E) u8 {
-    system.complain(stream, std.mem.span(argv[0].?), system.describe(errno));
+/// The exit code that shells give for a program that did not start.
+pub fn failureCode(errno: system.E) u8 {
     return if (errno == .NOENT) 127 else 126;
 }

@@ -138,7 +138,7 @@ fn moveByCopy(from: [:0]u8, to: [:0]u8) void {
     system.close(ends[1]);
     const unpacker = system.fork() orelse {
         _ = linux.dup3(ends[0], 0, 0);
-        unpack.run(folder, .plain);
+        unpack.run(folder, .plain, false);
         linux.exit_group(0);
     };
     system.close(ends[0]);

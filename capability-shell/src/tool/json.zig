@@ -35,26 +35,36 @@ pub fn unescape(word: [*:0]u8) [:0]u8 {
     return word[0..length :0];
 }
 
-pub fn addName(out: *Text, name: []const u8) void {
-    add(out, name, .name);
-}
-
-/// What is not UTF-8 becomes U+FFFD.
-pub fn addText(out: *Text, text: []const u8) void {
-    add(out, text, .text);
-}
-
-fn add(out: *Text, bytes: []const u8, kind: enum { name, text }) void {
-    out.add("\"");
-    var rest = bytes;
+/// A name, a path or a link's target as the protocol has it.
+pub fn escape(out: *Text, name: []const u8) void {
+    var rest = name;
     while (rest.len > 0) {
         const character = first(rest);
         const encoded = rest[0..character.length];
         rest = rest[character.length..];
-        const odd = if (character.code) |code| code < 0x20 or (code >= 0x7f and code < 0xa0) or escapedByte(code) != null else true;
-        if (kind == .name and odd) {
+        const code = character.code orelse 0;
+        if (code < 0x20 or (code >= 0x7f and code < 0xa0) or escapedByte(code) != null) {
             for (encoded) |byte| out.print("{u}", .{escape_base + @as(u21, byte)});
-        } else if (character.code) |code| switch (code) {
+        } else out.add(encoded);
+    }
+}
+
+pub fn addName(out: *Text, name: []const u8) void {
+    var escaped: Text = .{};
+    defer escaped.free();
+    escape(&escaped, name);
+    addText(out, escaped.bytes());
+}
+
+/// What is not UTF-8 becomes U+FFFD.
+pub fn addText(out: *Text, text: []const u8) void {
+    out.add("\"");
+    var rest = text;
+    while (rest.len > 0) {
+        const character = first(rest);
+        const encoded = rest[0..character.length];
+        rest = rest[character.length..];
+        if (character.code) |code| switch (code) {
             '"', '\\' => out.add(&.{ '\\', encoded[0] }),
             '\n' => out.add("\\n"),
             // Some readers of lines also split at the last three.

@@ -4,8 +4,10 @@ const std = @import("std");
 const connect = @import("connect.zig");
 const environment = @import("environment.zig");
 const files = @import("files.zig");
+const host = @import("host.zig");
 const json = @import("json.zig");
 const pack = @import("pack.zig");
+const relay = @import("relay.zig");
 const system = @import("system.zig");
 const unpack = @import("unpack.zig");
 const watch = @import("watch.zig");
@@ -13,19 +15,24 @@ const watch = @import("watch.zig");
 pub const std_options: std.Options = .{ .keep_sigpipe = true, .enable_segfault_handler = false, .crypto_always_getrandom = true };
 pub const panic = std.debug.no_panic;
 
-const Verb = enum { env, read, write, list, stat, mkdir, remove, move, watch, pack, unpack, @"unpack-layer", connect };
+const Verb = enum { env, read, write, list, stat, mkdir, remove, move, watch, pack, unpack, @"unpack-layer", connect, @"shell-start", shell, @"python-start", python };
 const any = std.math.maxInt(usize);
 
 /// What follows a verb, and the least and most words that this is.
 fn usage(verb: Verb) struct { []const u8, usize, usize } {
     return switch (verb) {
         .env => .{ "NAME=VALUE... -- ARGV...", 2, any },
-        .read, .stat, .mkdir, .remove, .pack, .unpack, .@"unpack-layer" => .{ "PATH", 1, 1 },
+        .read, .stat, .mkdir, .remove, .@"unpack-layer" => .{ "PATH", 1, 1 },
+        .pack, .unpack => .{ "PATH [--escaped]", 1, 2 },
         .write => .{ "PATH [MODE]", 1, 2 },
         .list => .{ "PATH [DEPTH]", 1, 2 },
         .move => .{ "FROM TO", 2, 2 },
         .watch => .{ "PATH [--recursive]", 1, 2 },
         .connect => .{ "PORT", 1, 1 },
+        .@"shell-start" => .{ "SESSION", 1, 1 },
+        .shell => .{ "SESSION WORD...", 1, any },
+        .@"python-start" => .{ "SESSION INTERPRETER", 2, 2 },
+        .python => .{ "SESSION INTERPRETER WORD...", 2, any },
     };
 }
 
@@ -49,12 +56,20 @@ pub fn main() void {
         .mkdir => files.makeFolder(path(words[0])),
         .remove => files.remove(path(words[0])),
         .move => files.move(path(words[0]), path(words[1])),
-        .watch => watch.run(path(words[0]), if (second) |flag| std.mem.eql(u8, flag, "--recursive") or misused(verb) else false),
-        .pack => pack.run(path(words[0])),
-        .unpack => unpack.run(path(words[0]), .plain),
-        .@"unpack-layer" => unpack.run(path(words[0]), .layer),
+        .watch => watch.run(path(words[0]), has(verb, second, "--recursive")),
+        .pack => pack.run(path(words[0]), has(verb, second, "--escaped")),
+        .unpack => unpack.run(path(words[0]), .plain, has(verb, second, "--escaped")),
+        .@"unpack-layer" => unpack.run(path(words[0]), .layer, false),
         .connect => connect.run(system.number(u16, std.mem.span(words[0]), 10)),
+        .@"shell-start" => host.start(.init(words[0], null)),
+        .shell => relay.run(.init(words[0], null), words[1..]),
+        .@"python-start" => host.start(.init(words[0], words[1])),
+        .python => relay.run(.init(words[0], words[1]), words[2..]),
     }
+}
+
+fn has(verb: Verb, word: ?[]const u8, flag: []const u8) bool {
+    return std.mem.eql(u8, word orelse return false, flag) or misused(verb);
 }
 
 fn path(word: [*:0]u8) [:0]u8 {
@@ -63,6 +78,9 @@ fn path(word: [*:0]u8) [:0]u8 {
 
 test {
     _ = json;
+    _ = relay;
+    _ = @import("events.zig");
+    _ = @import("processes.zig");
     _ = @import("root.zig");
     _ = @import("tar.zig");
     _ = @import("tar_test.zig");

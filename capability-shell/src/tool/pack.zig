@@ -2,6 +2,7 @@
 
 const std = @import("std");
 const linux = std.os.linux;
+const json = @import("json.zig");
 const system = @import("system.zig");
 const tar = @import("tar.zig");
 const tree = @import("tree.zig");
@@ -11,9 +12,12 @@ const zeros: [2 * tar.block_bytes]u8 = @splat(0);
 const octal_max = (1 << 33) - 1;
 
 var output: Text = .{};
+/// For tar libraries that hold names only as text.
+var escapes_names = false;
 var piece: [128 * 1024]u8 = undefined;
 
-pub fn run(path: [:0]const u8) void {
+pub fn run(path: [:0]const u8, escaped: bool) void {
+    escapes_names = escaped;
     addContent(path, "");
     finish();
 }
@@ -44,7 +48,11 @@ fn add(folder: i32, name: [:0]const u8, path: []const u8) bool {
     const looked = linux.fstatat(folder, name, &status, linux.AT.SYMLINK_NOFOLLOW);
     if (system.E.init(looked) == .NOENT) return false;
     system.check(looked, path);
-    var described: tar.Entry = .{ .kind = .file, .name = path, .target = "", .mode = @truncate(status.mode), .modified = status.mtim };
+    var name_in_tar: Text = .{};
+    defer name_in_tar.free();
+    var target: Text = .{};
+    defer target.free();
+    var described: tar.Entry = .{ .kind = .file, .name = spell(&name_in_tar, path), .target = "", .mode = @truncate(status.mode), .modified = status.mtim };
     switch (status.mode & linux.S.IFMT) {
         linux.S.IFREG => addFile(folder, name, described),
         linux.S.IFDIR => {
@@ -53,13 +61,17 @@ fn add(folder: i32, name: [:0]const u8, path: []const u8) bool {
         },
         linux.S.IFLNK => {
             described.kind = .symlink;
-            described.target = system.print("{s}", .{tree.readLink(folder, name)});
-            defer system.heap.free(described.target);
+            described.target = spell(&target, tree.readLink(folder, name));
             addHeader(&output, described, 0);
         },
         else => {},
     }
     return described.kind == .folder;
+}
+
+fn spell(text: *Text, name: []const u8) [:0]const u8 {
+    if (escapes_names) json.escape(text, name) else text.add(name);
+    return text.terminated();
 }
 
 fn addFile(folder: i32, name: [:0]const u8, described: tar.Entry) void {

@@ -2,6 +2,7 @@
 
 const std = @import("std");
 const linux = std.os.linux;
+const json = @import("json.zig");
 
 pub const block_bytes = 512;
 const name_max = linux.PATH_MAX - 1;
@@ -66,7 +67,7 @@ const Name = struct {
         try name.add(bytes);
     }
 
-    fn get(name: *Name) [:0]const u8 {
+    fn get(name: *Name) [:0]u8 {
         name.buffer[name.length] = 0;
         return name.buffer[0..name.length :0];
     }
@@ -77,6 +78,8 @@ pub const Reader = struct {
     fill: *const fn () []const u8,
     /// Some image builders leave out the closing blocks, and the padding before them.
     may_end_early: bool,
+    /// Whether names are written with the protocol's escapes.
+    escaped: bool = false,
     unread: []const u8 = "",
     content_left: u64 = 0,
     padding_left: u64 = 0,
@@ -176,8 +179,8 @@ pub const Reader = struct {
         reader.padding_left = padding(reader.content_left);
         return .{
             .kind = kind,
-            .name = reader.name.get(),
-            .target = reader.target.get(),
+            .name = if (reader.escaped) json.unescape(reader.name.get()) else reader.name.get(),
+            .target = if (reader.escaped) json.unescape(reader.target.get()) else reader.target.get(),
             .mode = @intCast(try number(&header.mode) & 0o7777),
             .modified = reader.modified orelse .{ .sec = try number(&header.mtime), .nsec = 0 },
         };

@@ -52,12 +52,12 @@ fn fill() []const u8 {
     return system.read(0, &input, "stdin");
 }
 
-pub fn run(path: [:0]u8, chosen: Style) void {
+pub fn run(path: [:0]u8, chosen: Style, escaped: bool) void {
     style = chosen;
     if (style == .plain) tree.makeParents(system.print("{s}/", .{path}));
     root = .{ .folder = system.descriptor(linux.openat(system.cwd, path, .{ .PATH = true, .DIRECTORY = true }, 0), path) };
     _ = linux.syscall1(.umask, 0);
-    var reader: tar.Reader = .{ .fill = fill, .may_end_early = style == .layer };
+    var reader: tar.Reader = .{ .fill = fill, .may_end_early = style == .layer, .escaped = escaped };
     applyAll(&reader) catch |problem| system.refuse(.INVAL, path, tar.explain(problem));
     parent.leave();
     root.lock();
