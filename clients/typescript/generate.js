@@ -1,4 +1,4 @@
-// Makes a result's type and its validator from the protocol's schema. Compiled here, they need no dependency.
+// Makes the types and validators of results and receipts from the protocol's schema. Compiled here, they need no ajv.
 // Also copies in what every client has from one source.
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 
@@ -8,12 +8,16 @@ import { compile } from "json-schema-to-typescript";
 
 const read = (path) => readFileSync(`../../${path}`, "utf8");
 const { $defs } = JSON.parse(read("policy/protocol.schema.json"));
-const schema = { $defs, ...$defs.OperationResult };
+const schemas = { Envelope: { $defs, ...$defs.OperationResult }, Receipt: { $defs, ...$defs.Receipt } };
 const ajv = new Ajv({ code: { source: true, esm: true }, allErrors: true, validateFormats: false });
 
 mkdirSync("src/generated", { recursive: true });
-writeFileSync("src/generated/validate.ts", `// @ts-nocheck\n${standaloneCode(ajv, ajv.compile(schema))}`);
-writeFileSync("src/generated/envelope.ts", await compile(schema, "Envelope", { additionalProperties: false }));
+for (const [name, schema] of Object.entries(schemas)) {
+  ajv.addSchema(schema, name);
+  writeFileSync(`src/generated/${name.toLowerCase()}.ts`, await compile(schema, name, { additionalProperties: false }));
+}
+const validators = standaloneCode(ajv, { validateEnvelope: "Envelope", validateReceipt: "Receipt" });
+writeFileSync("src/generated/validate.ts", `// @ts-nocheck\n${validators}`);
 writeFileSync(
   "src/generated/shared.ts",
   `export const LIMIT_DEFAULTS = ${read("policy/limit-defaults.json")}

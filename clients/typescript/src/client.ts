@@ -2,21 +2,20 @@
 
 import { ProtocolError } from "./errors.js";
 import { Files } from "./files.js";
-import { readObject } from "./http.js";
+import { readObject, SENDING_JSON } from "./http.js";
+import { attach, copyState, open, removeSnapshot } from "./live/opening.js";
+import { Sandbox } from "./live/sandbox.js";
 import { escapeText } from "./names.js";
-import { cancel, Operation, SENDING_JSON, wholeResult } from "./operation.js";
-import { execDispatch, newDispatch, type Names } from "./programs.js";
+import { cancel, Operation, wholeResult } from "./operation.js";
+import { execDispatch, hasOwnRoot, newDispatch, type Names } from "./programs.js";
 import type { Result } from "./result.js";
-import { pythonArgv, pythonArgvForInput } from "./script.js";
+import { pythonArgv, pythonArgvForInput, shellArgv } from "./script.js";
 import { refusal, Service } from "./service.js";
 import { Store } from "./store.js";
 import { downloadOutputs } from "./transfers.js";
 import type * as types from "./types.js";
 import { checkedId, digest, freshName, own, query, refuseUnknown } from "./wire.js";
-
-const RANDOM_RUN_EXPIRES_SECONDS = 86_400;
-/** JSON may take six bytes for one, and both code and input must fit a dispatch's 8 MiB. */
-const INLINE_MAX_BYTES = 512 * 1024;
+import { INLINE_MAX_BYTES, RANDOM_RUN_EXPIRES_SECONDS } from "./wire.js";
 
 /**
  * Works in one run, whose operations share `files` and `state`.
@@ -29,6 +28,7 @@ export class Client {
   readonly #route: string;
   readonly #chosenExpire: number | null | undefined;
   #expire: number | undefined;
+  readonly #isNamed: boolean;
 
   constructor(options: types.ClientOptions = {}) {
     const { org = "local", run = freshName("run") } = options;
@@ -36,6 +36,7 @@ export class Client {
     this.#names = { orgId: checkedId("org", org), runId: checkedId("run", run) };
     this.#route = `runs/${org}/${run}`;
     this.#chosenExpire = options.expire;
+    this.#isNamed = options.run !== undefined;
     const { expire = options.run === undefined ? RANDOM_RUN_EXPIRES_SECONDS : null } = options;
     this.#expire = expire ?? undefined;
   }
@@ -76,6 +77,27 @@ export class Client {
       dispatch.args.inputs = [...(options.inputs ?? []), script];
     }
     return this.#run(dispatch, { check, signal });
+  }
+
+  /** Runs `script` in bash, which may start all that the profile approves unless it is given `allow`. */
+  shell(script: string, options: types.ExecOptions = {}): Promise<Result> {
+    return this.run(shellArgv(script, hasOwnRoot(options)), { allowAll: options.allow ? undefined : true, ...options });
+  }
+
+  /**
+   * Opens a live sandbox, which lasts until it is closed, is idle or reaches its lifetime.
+   *
+   * It gets a run of its own, unless this client's was named or it has `state`, `inputs` or `outputs`.
+   */
+  async open(options: types.OpenOptions = {}): Promise<Sandbox> {
+    const isHere = this.#isNamed || options.state || options.inputs?.length || options.outputs?.length;
+    const home = isHere ? this : this.forRun();
+    return new Sandbox(await open(this.#service, home.#names, home.#expire, options));
+  }
+
+  /** The live sandbox with this `id`, whichever process opened it. */
+  async attach(id: string): Promise<Sandbox> {
+    return new Sandbox(await attach(this.#service, this.#names.orgId, id));
   }
 
   /** Starts a program or a prepared dispatch, and yields its output as it is written. */
@@ -151,6 +173,31 @@ export class Client {
     await this.#service.call("DELETE", this.#route);
   }
 
+  /** Makes this run's state, which must be new, a copy of another run's. */
+  copyState(fromRun: string): Promise<void> {
+    return copyState(this.#service, this.#names, fromRun);
+  }
+
+  /** The org's images, and the shared ones. */
+  async images(): Promise<types.Image[]> {
+    return (await this.#service.call<{ images: types.Image[] }>("GET", `orgs/${this.#names.orgId}/images`)).images;
+  }
+
+  async removeImage(name: string, { shared = false } = {}): Promise<void> {
+    const path = name.split("/").map(encodeURIComponent).join("/") + query({ shared: shared ? "true" : undefined });
+    await this.#service.call("DELETE", `orgs/${this.#names.orgId}/images/${path}`);
+  }
+
+  async snapshots(): Promise<types.Snapshot[]> {
+    const route = `orgs/${this.#names.orgId}/snapshots`;
+    return (await this.#service.call<{ snapshots: types.Snapshot[] }>("GET", route)).snapshots;
+  }
+
+  /** What is built on it keeps working. */
+  removeSnapshot(snapshot: string | types.Snapshot): Promise<void> {
+    return removeSnapshot(this.#service, this.#names.orgId, snapshot);
+  }
+
   /** All stored runs that the caller may see. */
   async runs(org?: string): Promise<types.Runs> {
     const [runs, unreachable]: [types.Runs["runs"], Set<string>] = [[], new Set()];
@@ -187,9 +234,13 @@ export class Client {
     return this.#service.call("GET", "keys");
   }
 
-  /** Closes the connections and ends any private daemon, for all clients of `forRun` too. */
+  /** Closes the connections and ends any private daemon, for all clients of `forRun` too. It closes no sandbox. */
   close(): Promise<void> {
     return this.#service.close();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
   }
 
   #store(kind: Store["kind"]): Store {

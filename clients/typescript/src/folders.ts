@@ -75,8 +75,20 @@ export async function makeFolders(root: string, names: string[]): Promise<void> 
   }
 }
 
-export async function setAttributes(place: Buffer, entry: Entry): Promise<void> {
-  if (entry.mode != null && !isNode(entry, "symlink")) await fs.chmod(place, entry.mode & 0o777);
+/** Where a download of `name` goes: as with `cp`, inside a target that is a folder. */
+export async function destination(name: string, target: string) {
+  const named = await fs.stat(bytes(target)).catch(() => undefined);
+  const isInside = named?.isDirectory() || target.endsWith("/");
+  const place = isInside ? `${target.replace(/\/$/, "")}/${name}` : target;
+  // A rename would replace /dev/null with a file. Only a link that the caller named is followed.
+  const found = isInside ? await lookAt(place) : named;
+  return { place, isInside, isDevice: found && !found.isFile() && !found.isDirectory() && !found.isSymbolicLink() };
+}
+
+export type Attributes = Pick<Entry, "mode" | "modifiedNs"> & { kind?: string };
+
+export async function setAttributes(place: Buffer, entry: Attributes): Promise<void> {
+  if (entry.mode != null && entry.kind !== "symlink") await fs.chmod(place, entry.mode & 0o777);
   if (entry.modifiedNs == null) return;
   // Node cuts a time to whole microseconds, so half of one keeps it from rounding down. It would
   // read a negative number as "now", and reads a string as it is.

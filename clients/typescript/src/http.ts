@@ -14,7 +14,9 @@ const ANSWER_MAX_BYTES = 2 ** 29 - 24;
 const IDLE_MS = 4000;
 const NOT_CONNECTED = /^(connect|getaddrinfo)$/;
 
-export type Body = string | AsyncIterable<Uint8Array>;
+export const SENDING_JSON = { "content-type": "application/json" };
+
+export type Body = string | Uint8Array | AsyncIterable<Uint8Array>;
 
 function readUrl(text: string): URL {
   const url = URL.canParse(text) ? new URL(text) : undefined;
@@ -62,7 +64,7 @@ export class Transport {
         const what = sent ? "no answer from" : "cannot connect to";
         reject(new TransportError(`${what} ${this.name}: ${message || code}`, sent));
       });
-      if (typeof body === "string") return void request.end(body);
+      if (typeof body === "string" || body instanceof Uint8Array) return void request.end(body);
       const source = Readable.from(body, { objectMode: false });
       source.on("error", (error) => {
         reject(error);

@@ -50,7 +50,7 @@ function countObjections(limits: Limits, streamed: boolean, profile?: Ceilings, 
     return compare(limits[name], most, Boolean(profile && sent), name === "cpuTimeMs");
   };
   const fixed = (name: Counted, most = profile?.[name]) => compare(limits[name], most ?? Infinity, Boolean(profile));
-  const args = sent?.op === "exec_argv" ? sent.args : {};
+  const args = sent?.op === "exec_argv" || sent?.op === "open_sandbox" ? sent.args : {};
   const asked = args.limits ?? {};
   const hasState = sent ? args.state : limits.stateMaxBytes !== null;
   return {

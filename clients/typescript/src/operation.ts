@@ -3,28 +3,19 @@
 import { createHash } from "node:crypto";
 import type { IncomingMessage } from "node:http";
 import { StringDecoder } from "node:string_decoder";
-import { setTimeout as sleep } from "node:timers/promises";
 
 import * as errors from "./errors.js";
 import { explain, mentionsRefusal, STDERR_TAIL_BYTES } from "./hints.js";
-import { objects, readObject } from "./http.js";
+import { objects, SENDING_JSON } from "./http.js";
 import type { Names } from "./programs.js";
 import { inlineOutput, Result, type Chunk, type Hint } from "./result.js";
 import { refusal, type Service } from "./service.js";
 import type { Envelope } from "./shape.js";
 import { Store } from "./store.js";
 import type { CancelState, Dispatch, SendOptions } from "./types.js";
-import { checkedId, decode, finished, isObject, overflowPath, own, STREAMS, type Stream } from "./wire.js";
+import { checkedId, decodeChunk, finished, overflowPath, own, STREAMS, type Stream } from "./wire.js";
 
 const NDJSON = "application/x-ndjson";
-export const SENDING_JSON = { "content-type": "application/json" };
-const PAUSE_MAX_SECONDS = 30;
-const BY_STATUS = {
-  denied: errors.OperationDenied,
-  timeout: errors.OperationTimedOut,
-  cancelled: errors.OperationCancelled,
-  error: errors.OperationFailed,
-};
 
 interface Sending extends SendOptions {
   streamed: boolean;
@@ -32,7 +23,7 @@ interface Sending extends SendOptions {
   repeatable: boolean;
 }
 
-const keyOf = ({ orgId, runId }: Names, id: string) => `${orgId}/${runId}/${id}`;
+export const keyOf = ({ orgId, runId }: Names, id: string) => `${orgId}/${runId}/${id}`;
 
 export async function cancel(service: Service, { orgId, runId }: Names, id: string): Promise<CancelState> {
   const [route, scope] = [`ops/${checkedId("id", id)}/cancel`, JSON.stringify({ orgId, runId })];
@@ -114,28 +105,14 @@ export class Operation implements AsyncIterable<Chunk> {
     return cancel(this.#service, this.#sent, this.id);
   }
 
-  /** Sends it, and again for as long as the service says to come back later. */
   async #send(body: string): Promise<IncomingMessage> {
     const headers = this.#sending.streamed ? { ...SENDING_JSON, accept: NDJSON } : SENDING_JSON;
-    const [giveUp, waiting] = [performance.now() + this.#service.maxWaitMs, new AbortController()];
-    this.#service.waiting.set(waiting, keyOf(this.#sent, this.id));
     try {
-      for (let spread = 0.5; ; spread = Math.min(spread + 0.5, 3)) {
-        const answer = await this.#service.send("POST", "ops", headers, body);
-        const seconds = answer.headers["retry-after"] ?? "";
-        if (answer.statusCode === 200 || !/^\d+$/.test(seconds)) return answer;
-        const [refused, left] = [await readObject(answer), giveUp - performance.now()];
-        const isBusy = isObject(refused.error) && ["at_capacity", "org_limit"].includes(String(refused.error.code));
-        this.#answered = true;
-        if (!isBusy || left <= 0) throw refusal(refused, answer.statusCode);
-        const pause = Math.min(Math.max(Number(seconds), 1), PAUSE_MAX_SECONDS) * 1000 * (1 + spread * Math.random());
-        await sleep(Math.min(pause, left), undefined, waiting).catch(() => {
-          throw new errors.OperationCancelled("cancelled: it was still waiting for its turn");
-        });
-        this.#answered = false;
-      }
-    } finally {
-      this.#service.waiting.delete(waiting);
+      return await this.#service.sendInTurn("ops", headers, body, keyOf(this.#sent, this.id));
+    } catch (error) {
+      // Nothing was accepted, so there is nothing to cancel.
+      this.#answered = error instanceof errors.RequestRefused || error instanceof errors.OperationError;
+      throw error;
     }
   }
 
@@ -151,9 +128,8 @@ export class Operation implements AsyncIterable<Chunk> {
         const unfinished = this.#decoders[stream].end();
         if (unfinished) yield { stream, data: Buffer.alloc(0), text: unfinished };
       }
-      const result = (this.#result = await this.#conclude(raw, missing));
-      const { check = true } = this.#sending;
-      if (check && result.status !== "ok") throw new BY_STATUS[result.status](String(result), result);
+      this.#result = await this.#conclude(raw, missing);
+      errors.checked(this.#result, this.#sending.check);
     } catch (error) {
       throw (this.#failure = error);
     } finally {
@@ -180,11 +156,8 @@ export class Operation implements AsyncIterable<Chunk> {
     return raw;
   }
 
-  #takeLine({ stream, data: text, encoding }: Record<string, unknown>): Chunk[] {
-    const data = typeof text === "string" && decode(text, encoding);
-    if (!data || (stream !== "stdout" && stream !== "stderr")) {
-      throw new errors.ProtocolError("a line of the stream is malformed");
-    }
+  #takeLine(line: Record<string, unknown>): Chunk[] {
+    const { stream, data } = decodeChunk(line);
     this.#anyArrived = true;
     this.#hashes[stream].update(data);
     return this.#deliver(stream, data);

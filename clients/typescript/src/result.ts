@@ -17,6 +17,8 @@ function escaped(character: string): string {
   return hex.length > 2 ? `\\u${hex.padStart(4, "0")}` : `\\x${hex.padStart(2, "0")}`;
 }
 
+export const printable = (text: string) => text.replace(STEERING, escaped);
+
 /** Indented, so that a program cannot pass its own line off as a hint. */
 function shown(stream: string, data: Buffer): string[] {
   if (!data.length) return [];
@@ -46,13 +48,14 @@ export function inlineOutput(raw: Envelope, stream: Stream): Buffer {
 }
 
 /** What the client knows beside the envelope. It takes the pieces out of `output`. */
-interface Known {
+export interface Known {
   output?: Record<Stream, Buffer[]>;
   hints?: Hint[];
   sent?: Dispatch;
 }
 
-export class Result {
+/** Of an operation. A command's has its receipt as `Raw`. */
+export class Result<Raw = Envelope> {
   readonly id: string;
   readonly status: Envelope["status"];
   readonly reason: string | null;
@@ -64,11 +67,13 @@ export class Result {
   declare readonly stderr: string;
   readonly artifacts: Artifact[];
   readonly hints: Hint[];
-  readonly #raw: Envelope;
+  readonly #raw: Raw;
+  readonly #payload: Envelope["payload"];
   readonly #data: Record<Stream, Buffer>;
 
-  constructor(raw: Envelope, { output, hints = [], sent }: Known = {}) {
-    this.#raw = raw;
+  constructor(raw: Envelope, { output, hints = [], sent }: Known = {}, evidence = raw as Raw) {
+    this.#raw = evidence;
+    this.#payload = raw.payload;
     ({ id: this.id, status: this.status, reason: this.reason, exitCode: this.exitCode, signal: this.signal } = raw);
     this.message = raw.message && respell(raw.message, sent);
     this.artifacts = raw.artifacts.filter(({ path }) => STREAMS.every((name) => path !== overflowPath(raw.id, name)));
@@ -85,7 +90,7 @@ export class Result {
 
   /** The folders and symlinks among its outputs. */
   get nodes(): Node[] {
-    return (this.#raw.payload?.nodes ?? []) as Node[];
+    return (this.#payload?.nodes ?? []) as Node[];
   }
 
   /** The `artifacts` that are kept apart, as outputs are after any status but `ok`. */
@@ -93,8 +98,8 @@ export class Result {
     return this.artifacts.filter(({ path }) => path.startsWith(`${partialFolder(this.id)}/`));
   }
 
-  /** The whole envelope, with limits and usage. Keep this as evidence. */
-  get raw(): Envelope {
+  /** The whole envelope or receipt, with usage and the limits that were hit. Keep this as evidence. */
+  get raw(): Raw {
     return this.#raw;
   }
 
@@ -114,7 +119,11 @@ export class Result {
     else if (this.status === "ok" && this.signal !== null) ending = `killed by signal ${this.signal}`;
     const hints = this.hints.map(({ text, guess }) => `${guess ? "guess" : "hint"}: ${text}`);
     const first = this.message ? `${ending}: ${this.message}` : ending;
-    const output = STREAMS.flatMap((stream) => shown(stream, this.#data[stream]));
-    return [first, ...hints, ...output].join("\n").replace(STEERING, escaped);
+    return printable([first, ...hints, ...this.sections().flatMap((section) => shown(...section))].join("\n"));
+  }
+
+  /** @internal */
+  protected sections(): [string, Buffer][] {
+    return STREAMS.map((stream) => [stream, this.#data[stream]]);
   }
 }

@@ -1,8 +1,10 @@
 /** One service, as all of a client's runs share it: connections, keys and the manifest. */
 
 import type { IncomingMessage, OutgoingHttpHeaders } from "node:http";
+import { setTimeout as sleep } from "node:timers/promises";
 
-import { EvidenceError, OperationDenied, ProtocolError, RequestRefused, SetupError } from "./errors.js";
+import { EvidenceError, OperationCancelled, OperationDenied, ProtocolError } from "./errors.js";
+import { RequestRefused, SandboxEnded, SetupError } from "./errors.js";
 import { readObject, Transport, type Body } from "./http.js";
 import { defaultPinFile, pin, readKeys, readPinned } from "./keys.js";
 import { nothingListens, PrivateDaemon } from "./private.js";
@@ -15,6 +17,7 @@ import { isObject, refuseUnknown } from "./wire.js";
 const DEFAULT_SOCKET = "/run/sandbox-supervisor/supervisor.sock";
 const MANIFEST_LIFETIME_MS = 30_000;
 const REPEATS_ANSWERED_MS = 600_000;
+const PAUSE_MAX_SECONDS = 30;
 const OPTIONS =
   "socket url token ca org run expire maxWaitMs trustedKeys pinFile manifest pins development binary verify".split(" ");
 
@@ -25,6 +28,7 @@ export function refusal({ error }: Record<string, unknown>, status?: number): Er
   const message = respell(error.message);
   // A gateway's own denial has no result.
   if (error.code === "denied") return new OperationDenied(message);
+  if (error.code === "sandbox_ended") return new SandboxEnded(error.code, message);
   return new RequestRefused(error.code, message, typeof error.field === "string" ? error.field : null);
 }
 
@@ -36,6 +40,7 @@ export class Service {
   readonly #options: ClientOptions;
   readonly #pinFile: string | undefined;
   #transport: Transport;
+  #closing = new AbortController();
   #private: Promise<PrivateDaemon | undefined> | undefined;
   #verifier: Verifier | undefined;
   #profiles: { fetched: number; byName: Record<string, Profile> } | undefined;
@@ -52,6 +57,15 @@ export class Service {
     else if (url !== undefined) this.#pinFile = pinFile ?? defaultPinFile(this.#transport.name);
   }
 
+  /** Aborted by the next `close`. */
+  get closing(): AbortSignal {
+    return this.#closing.signal;
+  }
+
+  get isLocal(): boolean {
+    return this.#options.url === undefined;
+  }
+
   async #findDaemon(): Promise<PrivateDaemon | undefined> {
     const { url, development, binary } = this.#options;
     if (url !== undefined || development !== true || !(await nothingListens(this.#transport.name))) return undefined;
@@ -63,6 +77,28 @@ export class Service {
   async send(method: string, route: string, headers: OutgoingHttpHeaders = {}, body: Body = "") {
     await (this.#private ??= this.#findDaemon());
     return this.#transport.send(method, `/v1/sandbox/${route}`, headers, body);
+  }
+
+  /** Posts a dispatch, and again for as long as the service says to come back later. */
+  async sendInTurn(route: string, headers: OutgoingHttpHeaders, body: string, key: string): Promise<IncomingMessage> {
+    const [giveUp, waiting] = [performance.now() + this.maxWaitMs, new AbortController()];
+    this.waiting.set(waiting, key);
+    try {
+      for (let spread = 0.5; ; spread = Math.min(spread + 0.5, 3)) {
+        const answer = await this.send("POST", route, headers, body);
+        const seconds = answer.headers["retry-after"] ?? "";
+        if (answer.statusCode === 200 || !/^\d+$/.test(seconds)) return answer;
+        const [refused, left] = [await readObject(answer), giveUp - performance.now()];
+        const isBusy = isObject(refused.error) && ["at_capacity", "org_limit"].includes(String(refused.error.code));
+        if (!isBusy || left <= 0) throw refusal(refused, answer.statusCode);
+        const pause = Math.min(Math.max(Number(seconds), 1), PAUSE_MAX_SECONDS) * 1000 * (1 + spread * Math.random());
+        await sleep(Math.min(pause, left), undefined, waiting).catch(() => {
+          throw new OperationCancelled("cancelled: it was still waiting for its turn");
+        });
+      }
+    } finally {
+      this.waiting.delete(waiting);
+    }
   }
 
   /** Anything but a success is an error. */
@@ -102,9 +138,18 @@ export class Service {
     return this.#verifier;
   }
 
-  async verify(raw: unknown, sent?: Dispatch, received?: Received): Promise<Envelope> {
+  verify(raw: unknown, sent?: Dispatch, received?: Received): Promise<Envelope> {
+    return this.#believe(raw, (verifier) => verifier.verify(raw, sent, received));
+  }
+
+  verifyOpening(raw: unknown, sent?: Dispatch): Promise<Envelope> {
+    return this.#believe(raw, (verifier) => verifier.verifyOpening(raw, sent));
+  }
+
+  async #believe(raw: unknown, check: (verifier: Verifier) => Envelope): Promise<Envelope> {
     try {
-      return (await this.verifier())?.verify(raw, sent, received) ?? (raw as Envelope);
+      const verifier = await this.verifier();
+      return verifier ? check(verifier) : (raw as Envelope);
     } catch (error) {
       const byNewKey = error instanceof EvidenceError && error.rule === "key";
       if (!byNewKey || this.#options.trustedKeys !== undefined) throw error;
@@ -114,7 +159,7 @@ export class Service {
       }
       // The daemon has restarted with a new key.
       this.#verifier = new Verifier(await this.#listedKeys(), this.#options);
-      return this.#verifier.verify(raw, sent, received);
+      return check(this.#verifier);
     }
   }
 
@@ -134,6 +179,8 @@ export class Service {
 
   async close(): Promise<void> {
     for (const waiting of this.waiting.keys()) waiting.abort();
+    this.#closing.abort();
+    this.#closing = new AbortController();
     await this.#deleteDue(Infinity);
     const daemon = await this.#private?.catch(() => undefined);
     this.#transport.close();

@@ -15,6 +15,8 @@ import { pathOf, type Store } from "./store.js";
 import type { Artifact, Entry, Listing, Node, Skipped } from "./types.js";
 import { canonical, digest, partialFolder } from "./wire.js";
 
+type Stored = folders.Attributes & { executable?: boolean };
+
 const WHOLE_STORE = ".";
 const AT_A_TIME = 8;
 
@@ -28,7 +30,7 @@ async function each<T>(items: T[], job: (item: T) => Promise<unknown>): Promise<
   if (failures.length) throw failures[0];
 }
 
-function report(skipped: Skipped[]): Skipped[] {
+export function report(skipped: Skipped[]): Skipped[] {
   for (const { path, message } of skipped) process.emitWarning(`${JSON.stringify(path)}: ${message}`, "SkippedWarning");
   return skipped;
 }
@@ -93,12 +95,7 @@ export async function download(store: Store, file: string | Entry, target: strin
   if (path === WHOLE_STORE) return downloadFolder(store, await store.listing(), "", target);
   store.routeOf(path);
   const wanted = typeof file === "string" || isNode(file) ? path : file;
-  const named = await fs.stat(bytes(target)).catch(() => undefined);
-  const isInside = named?.isDirectory() || target.endsWith("/");
-  const place = isInside ? `${target.replace(/\/$/, "")}/${basename(path)}` : target;
-  // A rename would replace /dev/null with a file. Only a link that the caller named is followed.
-  const found = isInside ? await folders.lookAt(place) : named;
-  const isDevice = found && !found.isFile() && !found.isDirectory() && !found.isSymbolicLink();
+  const { place, isInside, isDevice } = await folders.destination(basename(path), target);
   // A name says nothing of a mode or a time.
   let listing = isDevice || wanted !== path ? undefined : await store.listing(path);
   const listed = listing?.artifacts.find((entry) => entry.path === path);
@@ -123,7 +120,7 @@ export async function download(store: Store, file: string | Entry, target: strin
 }
 
 /** Replaces a link at `place`, and does not follow it. */
-function saveFile(pieces: AsyncIterable<Buffer>, place: string, file: string | Artifact): Promise<void> {
+export function saveFile(pieces: AsyncIterable<Buffer>, place: string, file: string | Stored): Promise<void> {
   const entry = typeof file === "string" ? undefined : file;
   // A private file is private while it arrives too.
   const mode = entry?.mode != null ? 0o600 : entry?.executable ? 0o777 : 0o666;
@@ -133,7 +130,7 @@ function saveFile(pieces: AsyncIterable<Buffer>, place: string, file: string | A
   });
 }
 
-function leadsOut(path: string, link: Node): Skipped {
+export function leadsOut(path: string, link: Node): Skipped {
   const message = `not saved: a link to ${JSON.stringify(link.target)} may lead out of the folder`;
   return { path, reason: "symlink", message };
 }

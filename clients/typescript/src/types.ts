@@ -36,8 +36,19 @@ export type CancelState = "cancelled" | "finished" | "unknown";
 /** A path in this run, or a file with another name or from another run of the org. */
 export type Input = string | { path: string; run?: string; as?: string };
 
+/** Another run's state, or a snapshot or a folder of one, read-only at the path `at`. */
+export type Mount = { state: string; at: string } | { snapshot: string | Snapshot; path?: string; at: string };
+export type Environment = Record<string, string>;
+
+export interface RootOptions {
+  image?: string;
+  snapshot?: string | Snapshot;
+  readOnlyRoot?: boolean;
+  mounts?: Mount[];
+}
+
 /** The optional arguments of `exec_argv`. */
-export interface ExecArgs {
+export interface ExecArgs extends RootOptions {
   inputs?: Input[];
   outputs?: string[];
   cwd?: string;
@@ -65,12 +76,115 @@ export interface SendOptions {
 export interface ExecOptions extends ExecArgs, SendOptions {
   /** Other programs that it may start, by path or bare name. */
   allow?: string[];
+  env?: Environment;
   stdin?: string | Uint8Array;
   timeoutMs?: number;
   stdioMaxBytes?: number;
   network?: Network;
   id?: string;
   correlationId?: string;
+}
+
+type SharedArgs = Pick<ExecArgs, "profile" | "limits" | "inputs" | "outputs" | "egress" | "state">;
+
+export interface OpenOptions extends SharedArgs, RootOptions {
+  network?: Network;
+  /** For every command. */
+  env?: Environment;
+  /** The default is as long as the profile allows. */
+  lifetimeMs?: number;
+  /** It ends after this long with no command and no request. The default is 15 minutes. */
+  idleMs?: number;
+  /** The only programs that it may start. The default is all that the profile approves. */
+  allow?: string[];
+  id?: string;
+  correlationId?: string;
+  /** Aborting it cancels the opening. It has no effect afterwards. */
+  signal?: AbortSignal;
+}
+
+export type ForkOptions = Omit<OpenOptions, "id" | "image" | "snapshot">;
+
+export interface CommandOptions extends SendOptions {
+  cwd?: string;
+  env?: Environment;
+  stdin?: string | Uint8Array;
+  /** The default is ten minutes, and none for a job. With `null` it may last as long as the sandbox. */
+  timeoutMs?: number | null;
+  /** Beyond it the middle of the output is cut, and the command runs on. */
+  outputMaxBytes?: number;
+  mergeStreams?: boolean;
+  /** An id runs once in its sandbox. */
+  id?: string;
+}
+
+export interface JobOptions extends CommandOptions {
+  /** All output is then `stdout`. */
+  terminal?: { rows: number; columns: number } | readonly [rows: number, columns: number];
+}
+
+export interface ShellOptions extends CommandOptions {
+  /** Each name is a shell of its own. The default is `main`. */
+  session?: string;
+}
+
+export interface PythonOptions extends Pick<CommandOptions, "timeoutMs" | "outputMaxBytes" | "id">, SendOptions {
+  /** Each name has its own variables. The default is `main`. */
+  context?: string;
+  /** The default is `python3`. */
+  interpreter?: string;
+  /** The folder of a virtual environment, in place of `interpreter`. */
+  venv?: string;
+}
+
+export interface CommandRequest {
+  id: string;
+  argv: readonly string[];
+  cwd?: string;
+  stdin?: string;
+  stdinEncoding?: "utf8" | "base64";
+  openStdin?: boolean;
+  terminal?: { rows: number; columns: number };
+  timeoutMs?: number;
+  outputMaxBytes?: number;
+  mergeStreams?: boolean;
+  piped?: boolean;
+}
+
+/** An entry in a live sandbox. */
+export interface FileInfo {
+  path: string;
+  name: string;
+  kind: "file" | "folder" | "symlink" | "other";
+  bytes: number;
+  mode: number;
+  /** Digits, because a number would be rounded. */
+  modifiedNs: string;
+  target?: string;
+}
+
+export interface Image {
+  name: string;
+  digest: string;
+  contentDigest: string;
+  /** The operator's, for every org. */
+  shared: boolean;
+  layers: number;
+  bytes: number;
+  createdAt: string;
+  host?: string;
+}
+
+export interface Snapshot {
+  id: string;
+  orgId: string;
+  digest: string;
+  image: string | null;
+  profile: string;
+  bytes: number;
+  files: number;
+  createdAt: string;
+  host?: string;
 }
 
 export type BrowserStep =

@@ -2,16 +2,16 @@
 
 import { verify, type KeyObject } from "node:crypto";
 
-import { EvidenceError, SetupError } from "./errors.js";
+import { demand, SetupError } from "./errors.js";
 import { readKeys } from "./keys.js";
 import { checkLimits } from "./limits.js";
-import { envelope, type Envelope } from "./shape.js";
-import type { Dispatch, Manifest } from "./types.js";
-import { canonical, decode, digest, isObject, own } from "./wire.js";
+import { Chain, checkEnded, checkOpening, checkReceipt } from "./receipts.js";
+import { envelope, receipt, type Envelope, type Receipt } from "./shape.js";
+import type { CommandRequest, Dispatch, Manifest } from "./types.js";
+import { canonical, CHOSEN, decode, digest, isObject, own, signedBytes } from "./wire.js";
 
 const PRODUCTION = "linux-bwrap-supervisor";
 const DEVELOPMENT = "linux-bwrap-development";
-const CHOSEN = { stdout: null, stderr: null, message: null, payload: null, artifacts: [], egress: [] };
 const NOTHING = digest("");
 const HASHES = [
   "supervisorBuildId",
@@ -24,7 +24,7 @@ const HASHES = [
 ] as const;
 const REASONS = {
   denied: `unknown_op unknown_profile executable_not_allowed executable_not_found network_not_permitted
-    proxy_only_unavailable artifact_not_found`,
+    proxy_only_unavailable artifact_not_found image_not_found snapshot_not_found images_not_permitted`,
   cancelled: "cancelled",
   timeout: "timeout cpu_time_exceeded",
   error: `cleanup_failed sandbox_setup_failed handler_failed store_full supervisor_stopped memory_limit_exceeded
@@ -45,10 +45,6 @@ export interface VerifierOptions {
 
 /** The hash of all that arrived as a stream. */
 export type Received = Record<"stdout" | "stderr", string>;
-
-function demand(holds: unknown, rule: string, field: string, detail: string): asserts holds {
-  if (!holds) throw new EvidenceError(rule, field, detail);
-}
 
 /** Checks results against one or more keys in PEM. */
 export class Verifier {
@@ -71,13 +67,29 @@ export class Verifier {
 
   /** Throws an `EvidenceError` unless the result, of any status, is to be believed. */
   verify(raw: unknown, dispatch?: Dispatch, received?: Received): Envelope {
-    const result = this.#checkClaims(raw, dispatch);
-    const { message, payload, artifacts, egress } = result;
-    const matches = digest(canonical({ message, payload, artifacts, egress })) === result.detailsHash;
-    demand(matches, "content", "detailsHash", "is not the hash of message, payload, artifacts and egress");
-    checkOutput(result, "stdout", dispatch, received?.stdout);
-    checkOutput(result, "stderr", dispatch, received?.stderr);
-    return result;
+    return checkContent(this.#checkClaims(raw, dispatch), dispatch, received);
+  }
+
+  /** Checks the opening of a live sandbox, by every rule but cleanup. No result passes as one. */
+  verifyOpening(raw: unknown, dispatch?: Dispatch): Envelope {
+    return checkContent(this.#checkClaims(raw, dispatch, true), dispatch);
+  }
+
+  /** Checks that a receipt is from the sandbox with this verified opening. */
+  verifyReceipt(raw: unknown, opening: Envelope, request?: CommandRequest, received?: Received): Receipt {
+    const found = receipt(raw);
+    this.#checkSignature(found, opening.signature.keyId);
+    checkReason(found);
+    checkReceipt(found, opening, request, received);
+    return found;
+  }
+
+  /** Checks all the evidence of a live sandbox: each record, and that none is missing. */
+  verifyChain(opening: unknown, receipts: Iterable<unknown>, result: unknown, dispatch?: Dispatch): void {
+    const opened = this.verifyOpening(opening, dispatch);
+    const chain = new Chain(opened);
+    for (const raw of receipts) chain.add(this.verifyReceipt(raw, opened));
+    chain.close(this.verify(result, dispatch));
   }
 
   /** Checks what a ledger keeps of a result, by every rule but those on content. */
@@ -87,7 +99,7 @@ export class Verifier {
     this.#checkClaims({ ...part, ...CHOSEN }, dispatch);
   }
 
-  #checkClaims(raw: unknown, dispatch?: Dispatch): Envelope {
+  #checkClaims(raw: unknown, dispatch?: Dispatch, asOpening = false): Envelope {
     const result = envelope(raw);
     this.#checkSignature(result);
     checkStatus(result);
@@ -95,20 +107,25 @@ export class Verifier {
     if (dispatch) checkDispatch(result, dispatch);
     this.#checkPins(result);
     if (result.status === "ok") {
+      if (dispatch) checkRoot(result, dispatch);
       checkNetwork(result);
       checkLimits(result, this.#options.manifest, dispatch);
       checkConfinement(result);
     }
+    (asOpening ? checkOpening : checkEnded)(result);
+    if (result.status === "ok" && !asOpening) checkCleanup(result);
     return result;
   }
 
-  #checkSignature({ signature: { algorithm, keyId, value }, ...rest }: Envelope): void {
+  #checkSignature(record: Envelope | Receipt, onlyKey?: string): void {
+    const { algorithm, keyId, value } = record.signature;
     demand(algorithm === "ed25519", "signature", "signature.algorithm", "must be ed25519");
+    // Another host's key, however trusted, does not speak for this sandbox.
+    demand((onlyKey ?? keyId) === keyId, "key", "signature.keyId", "is not the key of the sandbox's opening");
     const key = this.#keys.get(keyId);
     demand(key, "key", "signature.keyId", `${keyId} is not a trusted key`);
-    const signed = Object.fromEntries(Object.entries(rest).filter(([field]) => !Object.hasOwn(CHOSEN, field)));
     const bytes = decode(value, "base64");
-    const holds = bytes?.length === 64 && verify(null, Buffer.from(canonical(signed)), key, bytes);
+    const holds = bytes?.length === 64 && verify(null, signedBytes(record), key, bytes);
     demand(holds, "signature", "signature.value", "is not this key's signature of this result");
   }
 
@@ -133,22 +150,38 @@ export class Verifier {
   }
 }
 
-function checkStatus({ status, reason, eventType }: Envelope): void {
-  const detail = `does not go with the status ${status}`;
+function checkReason({ status, reason }: Envelope | Receipt): void {
   const fits = (status === "ok") === (reason === null) && (STATUS_OF.get(reason) ?? status) === status;
-  demand(fits, "status", "reason", detail);
-  demand(eventType === `sandbox.exec.${status === "denied" ? "denied" : "finished"}`, "status", "eventType", detail);
+  demand(fits, "status", "reason", `does not go with the status ${status}`);
+}
+
+function checkStatus(result: Envelope): void {
+  const { status, eventType } = result;
+  checkReason(result);
+  const fits = eventType === `sandbox.exec.${status === "denied" ? "denied" : "finished"}`;
+  demand(fits, "status", "eventType", `does not go with the status ${status}`);
 }
 
 function checkDispatch(result: Envelope, sent: Dispatch): void {
   const { id, orgId, runId, correlationId, op, network: requestedNetwork } = sent;
-  const usual = own({ exec_argv: "default", browser_action: "browser" }, op);
+  const usual = own({ exec_argv: "default", browser_action: "browser", open_sandbox: "agent" }, op);
   const profile = usual ? (sent.args.profile ?? usual) : "default";
   const dispatchHash = digest(canonical(sent));
   const expected = { id, orgId, runId, correlationId, op, profile, requestedNetwork, dispatchHash };
   for (const [field, value] of Object.entries(expected)) {
     demand(result[field as keyof Envelope] === value, "dispatch", field, "is not this dispatch's");
   }
+}
+
+function checkRoot({ extensions }: Envelope, { args: { image, snapshot, readOnlyRoot } }: Dispatch): void {
+  const root = (extensions.root ?? {}) as { image?: { name: string }; snapshot?: { id: string }; writable?: boolean };
+  const check = (same: boolean, field: string) => {
+    demand(same, "dispatch", `extensions.root.${field}`, "is not this dispatch's");
+  };
+  // A snapshot brings the image that it was built on.
+  check(snapshot != null || root.image?.name === (image ?? undefined), "image");
+  check(root.snapshot?.id === (snapshot ?? undefined), "snapshot");
+  check(!readOnlyRoot || root.writable !== true, "writable");
 }
 
 function checkNetwork({ requestedNetwork: requested, effectiveNetwork, proxy }: Envelope): void {
@@ -158,7 +191,7 @@ function checkNetwork({ requestedNetwork: requested, effectiveNetwork, proxy }: 
 }
 
 function checkConfinement(result: Envelope): void {
-  const { landlock, observed, cleanup } = result;
+  const { landlock, observed } = result;
   const flags = [landlock?.available, landlock?.enabled, landlock?.rulesetApplied];
   const applied = flags.every(Boolean) && landlock?.abi && landlock.reason === null;
   const unsupported = !flags.some(Boolean) && landlock?.abi === null && landlock.reason === "kernel_unsupported";
@@ -168,9 +201,21 @@ function checkConfinement(result: Envelope): void {
   demand(observed.noNewPrivs, "sandbox", "observed.noNewPrivs", "must be true");
   demand(observed.capabilities.length === 0, "sandbox", "observed.capabilities", "must be empty");
   demand(observed.seccompMode === 2, "sandbox", "observed.seccompMode", "must be 2, a filter");
+}
+
+function checkCleanup({ cleanup }: Envelope): void {
   for (const flag of ["processTreeReaped", "cgroupRemoved", "workspaceTornDown", "quotaReleased"] as const) {
     demand(cleanup[flag], "cleanup", `cleanup.${flag}`, "must be true");
   }
+}
+
+function checkContent(result: Envelope, dispatch?: Dispatch, received?: Received): Envelope {
+  const { message, payload, artifacts, egress } = result;
+  const matches = digest(canonical({ message, payload, artifacts, egress })) === result.detailsHash;
+  demand(matches, "content", "detailsHash", "is not the hash of message, payload, artifacts and egress");
+  checkOutput(result, "stdout", dispatch, received?.stdout);
+  checkOutput(result, "stderr", dispatch, received?.stderr);
+  return result;
 }
 
 function checkOutput(result: Envelope, stream: "stdout" | "stderr", sent?: Dispatch, received?: string): void {

@@ -2,9 +2,13 @@
 
 import { createHash, randomBytes, type Hash } from "node:crypto";
 
-import { EvidenceError, RequestRefused } from "./errors.js";
+import { EvidenceError, ProtocolError, RequestRefused } from "./errors.js";
 
 export const ID = /^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$/;
+
+export const RANDOM_RUN_EXPIRES_SECONDS = 86_400;
+/** JSON may take six bytes for one, and both code and input must fit a request's 8 MiB. */
+export const INLINE_MAX_BYTES = 512 * 1024;
 
 export const STREAMS = ["stdout", "stderr"] as const;
 export type Stream = (typeof STREAMS)[number];
@@ -56,6 +60,12 @@ export function decode(text: string, encoding: unknown): Buffer | undefined {
   return encoding === "base64" && data.toString("base64") === text ? data : undefined;
 }
 
+export function decodeChunk(line: Record<string, unknown>): { stream: Stream; data: Buffer } {
+  const [stream, data] = [line.stream, typeof line.data === "string" && decode(line.data, line.encoding)];
+  if (data && (stream === "stdout" || stream === "stderr")) return { stream, data };
+  throw new ProtocolError("a line of the stream is malformed");
+}
+
 export function canonical(value: unknown): string {
   if (Array.isArray(value)) return `[${value.map(canonical).join(",")}]`;
   if (typeof value === "number" && !Number.isFinite(value)) {
@@ -65,6 +75,14 @@ export function canonical(value: unknown): string {
   if (!isObject(value)) return JSON.stringify(value);
   const keys = Object.keys(value).filter((key) => value[key] !== undefined);
   return `{${keys.sort().map((key) => `${JSON.stringify(key)}:${canonical(value[key])}`).join(",")}}`;
+}
+
+/** The fields that a signature covers only through hashes, each as it is when empty. */
+export const CHOSEN = { stdout: null, stderr: null, message: null, payload: null, artifacts: [], egress: [] };
+
+export function signedBytes(record: object): Buffer {
+  const signed = Object.entries(record).filter(([field]) => field !== "signature" && !Object.hasOwn(CHOSEN, field));
+  return Buffer.from(canonical(Object.fromEntries(signed)));
 }
 
 export function refuseUnknown(rest: object): void {

@@ -38,7 +38,7 @@ test("each status has its own error", async () => {
   await assert.rejects(client.run(["true"], { id: "early" }), sdk.OperationCancelled);
   assert.equal((await client.run(["true"], { profile: "nope", check: false })).reason, "unknown_profile");
   await assert.rejects(client.run(["true"], { limits: { pidsMax: 1 } }), { field: "args.limits.pidsMax" });
-  await assert.rejects(client.run(["true"], { env: {} }), /no option env/);
+  await assert.rejects(client.run(["true"], { environment: {} }), /no option environment/);
   assert.throws(() => new sdk.Client({ trustedKey: "" }), /no option trustedKey/);
 });
 
