@@ -1,6 +1,9 @@
 """Run hostile code through Sandbox Supervisor, and verify its signed evidence."""
 
-from .aio import AsyncClient, AsyncFiles, AsyncOperation
+from .aio import AsyncClient, AsyncOperation
+from .aio_files import AsyncFiles
+from .aio_sandbox import AsyncJob, AsyncSandbox, AsyncSandboxFiles
+from .chain import Chain
 from .errors import (
     EvidenceError,
     OperationCancelled,
@@ -11,31 +14,45 @@ from .errors import (
     ProgramNotFound,
     ProtocolError,
     RequestRefused,
+    SandboxEnded,
     SandboxError,
     SetupError,
     SkippedWarning,
     TransportError,
 )
-from .options import ClientOptions, ExecOptions, Limits
+from .live import FileInfo, Image, PythonError, PythonResult, Snapshot
+from .options import ClientOptions, CommandOptions, ExecOptions, Limits, Mount, OpenOptions
 from .result import Artifact, Chunk, Hint, Listing, Node, Progress, Result, Skipped
-from .sync import Client, Files, Operation
+from .sync import Client, Operation
+from .sync_files import Files
+from .sync_sandbox import Job, Sandbox, SandboxFiles
 from .verify import Verifier
 
 __all__ = [
     "Artifact",
     "AsyncClient",
     "AsyncFiles",
+    "AsyncJob",
     "AsyncOperation",
+    "AsyncSandbox",
+    "AsyncSandboxFiles",
+    "Chain",
     "Chunk",
     "Client",
     "ClientOptions",
+    "CommandOptions",
     "EvidenceError",
     "ExecOptions",
+    "FileInfo",
     "Files",
     "Hint",
+    "Image",
+    "Job",
     "Limits",
     "Listing",
+    "Mount",
     "Node",
+    "OpenOptions",
     "Operation",
     "OperationCancelled",
     "OperationDenied",
@@ -45,12 +62,18 @@ __all__ = [
     "ProgramNotFound",
     "Progress",
     "ProtocolError",
+    "PythonError",
+    "PythonResult",
     "RequestRefused",
     "Result",
+    "Sandbox",
+    "SandboxEnded",
     "SandboxError",
+    "SandboxFiles",
     "SetupError",
     "Skipped",
     "SkippedWarning",
+    "Snapshot",
     "TransportError",
     "Verifier",
 ]

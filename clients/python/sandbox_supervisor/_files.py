@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode
 from ._folders import Entry, drafting, set_attributes
 from ._http import PIECE_BYTES, Body, Exchange
 from ._service import Service, read_object, refusal
-from ._wire import Json, is_artifact_path
+from ._wire import Json, as_bytes, is_artifact_path
 from .errors import ProtocolError, RequestRefused
 from .result import Artifact, Listing
 
@@ -53,6 +53,8 @@ class Store:
         if not is_artifact_path(path_of(file)):
             rule = "must be relative, without `.`, `..`, a doubled slash or a control character"
             raise RequestRefused("invalid_request", f"path: {rule}", "path")
+        if isinstance(file, Artifact) and file.run and not self.is_state:
+            return f"runs/{file.run}/artifacts/{quote(file.path)}"
         return f"{self._route}/{quote(path_of(file))}"
 
     async def listing(self, path: str = "") -> Listing:
@@ -71,7 +73,7 @@ class Store:
         return await self.service.call("PUT", route, headers, body)
 
     async def write(self, path: str, content: str | bytes, query: Json) -> Artifact:
-        data = content.encode() if isinstance(content, str) else content
+        data = as_bytes(content)
         return await self.put_file(path, io.BytesIO(data), len(data), query)
 
     async def put_file(

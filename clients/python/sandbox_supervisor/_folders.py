@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 from ._names import unescape_name
 from ._wire import fresh_name, is_artifact_path
 from .errors import ProtocolError
-from .result import Artifact, Node
+from .live import FileInfo
+from .result import Artifact, Node, Skipped
 
 Entry = Artifact | Node
 
@@ -64,11 +65,47 @@ def make_folders(root: Path, names: Iterable[Path]) -> None:
             place.chmod(place.stat().st_mode | stat.S_IRWXU)
 
 
-def set_attributes(place: Path, entry: Entry) -> None:
+def leads_out(place: Path, link: Node) -> Skipped:
+    why = f"not saved: a link to {link.target!r} may lead out of the folder"
+    return Skipped(str(place), "symlink", why)
+
+
+def make_room(
+    root: Path, entries: dict[Path, Entry]
+) -> tuple[dict[Path, Artifact], dict[Path, Node], list[Skipped]]:
+    """Makes the folders. Returns the files to save, the nodes to finish, and what is left out."""
+    files: dict[Path, Artifact] = {}
+    skipped: list[Skipped] = []
+    nodes = {
+        name: entry
+        for name, entry in entries.items()
+        if isinstance(entry, Node) and entry.kind == "folder"
+    }
+    make_folders(root, [*nodes, *(name.parent for name in entries)])
+    for name, entry in entries.items():
+        if name in nodes:
+            continue
+        if is_folder(root / name):
+            why = "not saved: a folder has its name"
+            skipped.append(Skipped(str(root / name), "conflict", why))
+        elif isinstance(entry, Artifact):
+            files[name] = entry
+        elif stays_inside(name, entry.target or ""):
+            nodes[name] = entry
+        else:
+            skipped.append(leads_out(root / name, entry))
+    return files, nodes, skipped
+
+
+def set_attributes(place: Path, entry: Entry | FileInfo) -> None:
     if entry.mode is not None and not place.is_symlink():
         place.chmod(entry.mode & 0o777)
     if entry.modified_ns is not None:
         os.utime(place, ns=(entry.modified_ns, entry.modified_ns), follow_symlinks=False)
+
+
+def _is_about(error: OSError, draft: Path) -> bool:
+    return error.filename is None or str(draft) in (str(error.filename), str(error.filename2))
 
 
 @contextmanager
@@ -81,7 +118,8 @@ def drafting(place: Path) -> Iterator[Path]:
     except BaseException as error:
         with suppress(OSError):
             draft.unlink()
-        if isinstance(error, OSError) and error.errno:  # the draft's name would mean nothing
+        # The draft's name would mean nothing.
+        if isinstance(error, OSError) and error.errno and _is_about(error, draft):
             raise OSError(error.errno, error.strerror, str(place)) from None
         raise
 

@@ -24,6 +24,15 @@ def explain(result: Json, sent: Json | None, profile: Json | None, stderr: str) 
     return [Hint(text, False) for text in facts] + [Hint(text, True) for text in guesses]
 
 
+def explain_command(receipt: Json, opening: Json, stderr: str) -> list[Hint]:
+    result = opening | receipt
+    facts = [*_limits_hit(result | {"truncated": False})]
+    if receipt["truncated"]:
+        facts.append("the middle of its output was cut, at `output_max_bytes` or the profile's")
+    guesses = _offline(result, stderr)
+    return [Hint(text, False) for text in facts] + [Hint(text, True) for text in guesses]
+
+
 def _limits_hit(result: Json) -> Iterator[str]:
     """Says nothing of the limit that is the result's reason, because its message does."""
     for name in result["limitsHit"]:

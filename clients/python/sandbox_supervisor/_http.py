@@ -100,7 +100,7 @@ class Exchange:
         self.status = 0
         self.headers: dict[str, str] = {}
         self._left = 0  # of the body, or of its current chunk
-        self._chunked = self._ended = self._closed = False
+        self._chunked = self._after_chunk = self._ended = self._closed = False
         self._reusable = True
 
     async def send(self, data: bytes) -> bool:
@@ -157,11 +157,16 @@ class Exchange:
         self._left = int(length) if length and length.isdecimal() else -1
 
     async def piece(self) -> bytes:
-        """The body's next piece, or b"" at its end."""
+        """The body's next piece, or b"" at its end. A wait for it may be given up and repeated."""
         if self._chunked and self._left == 0 and not self._ended:
+            if self._after_chunk:
+                await self._expect(b"")
+                self._after_chunk = False
             self._left = int((await self._expect(rb"([0-9a-fA-F]{1,15})(;[^\r]*)?"))[1], 16)
             if self._left == 0:
+                reusable, self._reusable, self._ended = self._reusable, False, True
                 await self._fields()
+                self._reusable = reusable
         if self._left == 0:
             self._ended = True
             return b""
@@ -170,8 +175,7 @@ class Exchange:
         if not (piece := await self._wire.piece(self._left)):
             raise self._broken()
         self._left -= len(piece)
-        if self._chunked and self._left == 0:
-            await self._expect(b"")
+        self._after_chunk = self._left == 0
         return piece
 
     async def read(self) -> bytes:

@@ -16,10 +16,10 @@ _BEGIN, _END = "-----BEGIN PUBLIC KEY-----", "-----END PUBLIC KEY-----"
 # The DER that precedes an Ed25519 key's 32 bytes.
 _PREFIX = bytes.fromhex("302a300506032b6570032100")
 
+Keys = dict[str, Ed25519PublicKey]
 
-def read_keys(
-    pem: str | bytes | os.PathLike[str], source: str = "the trusted keys"
-) -> dict[str, Ed25519PublicKey]:
+
+def read_keys(pem: str | bytes | os.PathLike[str], source: str = "the trusted keys") -> Keys:
     """One or more keys, by id. Text around them, such as a comment, is ignored."""
     if isinstance(pem, os.PathLike):
         try:

@@ -66,7 +66,7 @@ def _bounds(result: Json, profile: Json, sent: Json | None) -> dict[str, _Bound]
         asked = None if sent is None else default if sent.get(name) is None else sent[name]
         return narrowed(name, asked)
 
-    args = sent["args"] if sent and sent["op"] == "exec_argv" else {}
+    args = sent["args"] if sent and sent["op"] in ("exec_argv", "open_sandbox") else {}
     asked = args.get("limits") or {}
     streamed = result["extensions"].get("streamed") is True
     state = args.get("state") if sent else result["limits"]["stateMaxBytes"] is not None

@@ -1,5 +1,6 @@
 """File names are bytes and paths are text. A byte that cannot stand in one is U+10FE00 plus it."""
 
+import os
 import re
 
 _BASE = 0x10FE00
@@ -20,3 +21,11 @@ def unescape_name(text: str) -> bytes:
         bytes([ord(letter) - _BASE]) if _ESCAPE.match(letter) else letter.encode()
         for letter in text
     )
+
+
+def wire_text(path: str | os.PathLike[str]) -> str:
+    return escape_name(os.fsencode(path))
+
+
+def local_text(text: str) -> str:
+    return text if text.isascii() else os.fsdecode(unescape_name(text))

@@ -16,7 +16,7 @@ from ._hints import REFUSED, STDERR_TAIL_BYTES, explain
 from ._http import ANSWER_MAX_BYTES, Exchange, Reader
 from ._service import Service, parse_object, refusal
 from ._spelling import respell
-from ._wire import ID, STREAMS, Json, Stream, decode, overflow_path
+from ._wire import ID, JSON_BODY, NDJSON, STREAMS, Json, Stream, decode, overflow_path
 from .errors import (
     BY_STATUS,
     OperationCancelled,
@@ -27,7 +27,6 @@ from .errors import (
 )
 from .result import Artifact, CancelState, Chunk, Hint, Result
 
-_JSON, _NDJSON = "application/json", "application/x-ndjson"
 _PAUSE_MAX_S, _CANCEL_NOTICED_S = 30, 0.1
 
 
@@ -40,9 +39,8 @@ def checked_id(field: str, name: str) -> str:
 async def cancel(service: Service, org: str, run: str, id: str) -> CancelState:
     if cancelled := service.cancels.get((org, run, id)):
         cancelled.set()
-    scope = json.dumps({"orgId": org, "runId": run}).encode()
     route = f"ops/{checked_id('id', id)}/cancel"
-    answer = await service.call("POST", route, {"Content-Type": _JSON}, scope)
+    answer = await service.post(route, {"orgId": org, "runId": run})
     state: CancelState = answer["state"]
     return state
 
@@ -80,6 +78,40 @@ async def whole_result(service: Service, raw: Json) -> Result:
     )
 
 
+def read_chunk(line: Json) -> tuple[Stream, bytes]:
+    stream, text = line["stream"], line.get("data")
+    data = decode(text, line.get("encoding", "")) if isinstance(text, str) else None
+    if stream not in STREAMS or data is None:
+        raise ProtocolError("a line of the stream is malformed")
+    return stream, data
+
+
+class Turn:
+    """A dispatch's wait for a busy service, which a cancel ends."""
+
+    def __init__(self, service: Service, sent: Json) -> None:
+        key = str(sent.get("orgId")), str(sent.get("runId")), str(sent.get("id"))
+        self._waiter, self._cancelled = service.waiter, service.cancels.setdefault(key, Event())
+        self._give_up, self._spread, self._seconds = time.monotonic() + service.max_wait, 1.5, 1
+
+    def is_put_off(self, exchange: Exchange, answer: Json) -> bool:
+        seconds = exchange.headers.get("retry-after", "")
+        match answer.get("error"):
+            case {"code": "at_capacity" | "org_limit"} if seconds.isdecimal():
+                self._seconds = min(max(int(seconds), 1), _PAUSE_MAX_S)
+                return time.monotonic() < self._give_up
+        return False
+
+    async def pause(self) -> None:
+        pause = self._seconds * random.uniform(1, self._spread)
+        until = min(time.monotonic() + pause, self._give_up)
+        while not self._cancelled.is_set() and (left := until - time.monotonic()) > 0:
+            await self._waiter.sleep(min(left, _CANCEL_NOTICED_S))
+        if self._cancelled.is_set():
+            raise OperationCancelled("cancelled: it was still waiting for its turn")
+        self._spread = min(self._spread + 0.5, 4)
+
+
 class Running:
     """`repeatable` says that the caller holds the dispatch, and so may send it again."""
 
@@ -108,36 +140,21 @@ class Running:
 
     async def start(self) -> None:
         """Sends it, and again for as long as the service says to come back later."""
-        service, sent = self._service, self.sent
-        await service.verifier()
-        key = str(sent.get("orgId")), str(sent.get("runId")), str(sent.get("id"))
-        cancelled = service.cancels.setdefault(key, Event())
-        headers = {"Content-Type": _JSON, "Accept": _NDJSON if self._streamed else _JSON}
-        give_up, spread = time.monotonic() + service.max_wait, 1.5
+        await self._service.verifier()
+        headers = JSON_BODY | {"Accept": NDJSON if self._streamed else "application/json"}
+        turn = Turn(self._service, self.sent)
         while True:
-            exchange = self._exchange = await service.send("POST", "ops", headers, self._body)
+            exchange = self._exchange = await self._service.send("POST", "ops", headers, self._body)
             self._lines = Reader(exchange.piece)
             await exchange.read_head()
-            if (pause := await self._asked_pause(exchange)) is None or time.monotonic() >= give_up:
+            if exchange.status == 200:
+                return
+            self._refusal = parse_object(await exchange.read(), exchange.status)
+            if not turn.is_put_off(exchange, self._refusal):
                 return
             exchange.close()
             self._exchange = self._refusal = None
-            until = min(time.monotonic() + pause * random.uniform(1, spread), give_up)
-            while not cancelled.is_set() and (left := until - time.monotonic()) > 0:
-                await service.waiter.sleep(min(left, _CANCEL_NOTICED_S))
-            if cancelled.is_set():
-                raise OperationCancelled("cancelled: it was still waiting for its turn")
-            spread = min(spread + 0.5, 4)
-
-    async def _asked_pause(self, exchange: Exchange) -> int | None:
-        seconds = exchange.headers.get("retry-after", "")
-        if exchange.status == 200 or not seconds.isdecimal():
-            return None
-        self._refusal = parse_object(await exchange.read(), exchange.status)
-        match self._refusal.get("error"):
-            case {"code": "at_capacity" | "org_limit"}:
-                return min(max(int(seconds), 1), _PAUSE_MAX_S)
-        return None
+            await turn.pause()
 
     async def next_chunk(self) -> Chunk | None:
         """None once all has arrived and verified; then a status but `ok` raises, if `check`."""
@@ -194,7 +211,7 @@ class Running:
             self._deliver(stream, decode(raw[stream] or "", raw[f"{stream}Encoding"]) or b"")
 
     async def _next_message(self, exchange: Exchange) -> Json:
-        if not exchange.headers.get("content-type", "").startswith(_NDJSON):
+        if not exchange.headers.get("content-type", "").startswith(NDJSON):
             answer = parse_object(await exchange.read(), exchange.status)
             return {"result": answer} if exchange.status == 200 else answer
         while (line := await self._lines.line(ANSWER_MAX_BYTES)).isspace():
@@ -208,10 +225,7 @@ class Running:
         return message
 
     def _take_line(self, message: Json) -> None:
-        stream, text = message["stream"], message.get("data")
-        data = decode(text, message.get("encoding", "")) if isinstance(text, str) else None
-        if stream not in STREAMS or data is None:
-            raise ProtocolError("a line of the stream is malformed")
+        stream, data = read_chunk(message)
         self._any_arrived = True
         self._hashes[stream].update(data)
         self._deliver(stream, data)

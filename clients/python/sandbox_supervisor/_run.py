@@ -4,21 +4,21 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from ._files import Store
 from ._operation import Running, cancel, checked_id, whole_result
-from ._programs import exec_dispatch, new_dispatch
-from ._script import python_argv, python_argv_for_input
+from ._programs import exec_dispatch, has_own_root, new_dispatch, open_dispatch
+from ._script import python_argv, python_argv_for_input, shell_argv
 from ._service import Service
 from ._transfers import download_outputs
-from ._wire import Json, digest, fresh_name
+from ._wire import INLINE_MAX_BYTES, JSON_BODY, Json, as_bytes, digest, fresh_name
 from .errors import ProtocolError
-from .options import Argv, ClientOptions, ExecOptions, LocalPath
+from .live import Image, Snapshot, id_of
+from .options import Argv, ClientOptions, ExecOptions, LocalPath, OpenOptions
 from .result import CancelState, Progress, Result, Skipped
 
 _RANDOM_RUN_EXPIRES_S = 86_400
-# JSON may take six bytes for one, and both code and input must fit a dispatch's 8 MiB.
-_INLINE_MAX_BYTES = 512 << 10
 
 
 class Run:
@@ -27,6 +27,7 @@ class Run:
         org, name = options.get("org"), options.get("run")
         self.org = checked_id("org", "local" if org is None else org)
         self.name = checked_id("run", fresh_name("run") if name is None else name)
+        self.is_named = name is not None
         self.route = f"runs/{self.org}/{self.name}"
         self._expire = options.get("expire", _RANDOM_RUN_EXPIRES_S if name is None else None)
 
@@ -48,8 +49,8 @@ class Run:
         return Store(self.service, f"{self.route}/state", self._expire)
 
     async def set_expiry(self, seconds: int | None) -> None:
-        headers, body = {"Content-Type": "application/json"}, json.dumps({"seconds": seconds})
-        await self.service.call("PUT", f"{self.route}/expiry", headers, body.encode())
+        body = json.dumps({"seconds": seconds}).encode()
+        await self.service.call("PUT", f"{self.route}/expiry", JSON_BODY, body)
         self._expire = seconds
 
     def _with_expiry(self, dispatch: Json) -> Json:
@@ -63,9 +64,9 @@ class Run:
 
     async def prepare(self, argv: Argv, options: ExecOptions) -> Json:
         stdin, options = options.get("stdin") or b"", options.copy()
-        data = stdin.encode() if isinstance(stdin, str) else stdin
+        data = as_bytes(stdin)
         # With both, it stays in the dispatch, for the supervisor to refuse.
-        if is_large := len(data) > _INLINE_MAX_BYTES and options.get("stdin_from") is None:
+        if is_large := len(data) > INLINE_MAX_BYTES and options.get("stdin_from") is None:
             del options["stdin"]
         dispatch = exec_dispatch(self.org, self.name, argv, options, await self.service.profiles())
         if is_large:
@@ -73,12 +74,20 @@ class Run:
         return self._with_expiry(dispatch)
 
     async def prepare_python(self, code: str, options: ExecOptions) -> Json:
-        if len(data := code.encode()) <= _INLINE_MAX_BYTES:
+        if len(data := code.encode()) <= INLINE_MAX_BYTES:
             return await self.prepare(python_argv(code), options)
         dispatch = await self.prepare(python_argv_for_input(".main.py"), options)
         script = {"path": await self._stage(dispatch["id"], data), "as": ".main.py"}
         dispatch["args"]["inputs"] = [*dispatch["args"].get("inputs", ()), script]
         return dispatch
+
+    async def prepare_shell(self, script: str, options: ExecOptions) -> Json:
+        defaults = ExecOptions() if "allow" in options else ExecOptions(allow_all=True)
+        return await self.prepare(shell_argv(script, has_own_root(options)), defaults | options)
+
+    async def prepare_open(self, options: OpenOptions) -> Json:
+        profiles = await self.service.profiles() if options.get("allow") else {}
+        return self._with_expiry(open_dispatch(self.org, self.name, options, profiles))
 
     async def prepare_browser(
         self, steps: Sequence[Mapping[str, Any]], profile: str, timeout: float | None
@@ -123,3 +132,25 @@ class Run:
         if (raw["orgId"], raw["runId"], raw["id"]) != (self.org, self.name, id):
             raise ProtocolError("the result is another operation's")
         return Progress(answer["state"], await whole_result(self.service, raw))
+
+    async def copy_state(self, source: str) -> None:
+        await self.service.post(f"{self.route}/state-copy", {"from": checked_id("run", source)})
+        if self._expire is not None:
+            await self.set_expiry(self._expire)
+
+    async def images(self) -> list[Image]:
+        listed = await self.service.call("GET", f"orgs/{self.org}/images")
+        return [Image.from_json(entry) for entry in listed["images"]]
+
+    async def remove_image(self, image: str | Image, shared: bool) -> None:
+        name, shared = (image.name, image.shared) if isinstance(image, Image) else (image, shared)
+        query = "?shared=true" if shared else ""
+        await self.service.call("DELETE", f"orgs/{self.org}/images/{quote(name, '/:@+')}{query}")
+
+    async def snapshots(self) -> list[Snapshot]:
+        listed = await self.service.call("GET", f"orgs/{self.org}/snapshots")
+        return [Snapshot.from_json(entry) for entry in listed["snapshots"]]
+
+    async def remove_snapshot(self, snapshot: str | Snapshot) -> None:
+        id = checked_id("snapshot", id_of(snapshot))
+        await self.service.call("DELETE", f"orgs/{self.org}/snapshots/{id}")

@@ -1,10 +1,11 @@
 """One service, as all of a client's runs share it: connections, keys and the manifest."""
 
+import json
 import math
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -18,12 +19,13 @@ from ._private import PrivateDaemon, nothing_listens
 from ._programs import refuse_unknown
 from ._spelling import respell
 from ._waiting import Waiter
-from ._wire import Json, parse
+from ._wire import JSON_BODY, Json, parse
 from .errors import (
     EvidenceError,
     OperationDenied,
     ProtocolError,
     RequestRefused,
+    SandboxEnded,
     SandboxError,
     SetupError,
 )
@@ -39,7 +41,7 @@ def parse_object(document: bytes, status: int) -> Json:
     try:
         answer = parse(document)
     except ValueError as error:
-        raise ProtocolError(f"HTTP {status}, and not JSON ({error})") from None
+        raise ProtocolError(f"HTTP {status}, and not JSON ({error})", status) from None
     if not isinstance(answer, dict):
         raise ProtocolError(f"HTTP {status}, and not a JSON object")
     return answer
@@ -56,7 +58,8 @@ def refusal(answer: Json, status: int) -> SandboxError:
             return OperationDenied(respell(message))
         case {"code": str(code), "message": str(message), **rest}:
             field = rest.get("field")
-            return RequestRefused(code, respell(message), field if isinstance(field, str) else None)
+            kind = SandboxEnded if code == "sandbox_ended" else RequestRefused
+            return kind(code, respell(message), field if isinstance(field, str) else None)
     return ProtocolError(f"HTTP {status}, with neither a result nor an error")
 
 
@@ -71,6 +74,7 @@ class Service:
         authorities = None if ca_file is None else os.fspath(ca_file)
         endpoint = Endpoint(os.fspath(path or _DEFAULT_SOCKET), url, authorities)
         self._pool = Pool(endpoint, options.get("token"), waiter)
+        self.is_remote = url is not None
         self._may_start_daemon = url is None and bool(options.get("development"))
         self._starting = threading.Lock()
         self._private: PrivateDaemon | None = None
@@ -122,6 +126,9 @@ class Service:
             raise refusal(answer, exchange.status)
         return answer
 
+    async def post(self, route: str, body: Json) -> Json:
+        return await self.call("POST", route, JSON_BODY, json.dumps(body).encode())
+
     async def health(self) -> Json:
         with closing(await self.send("GET", "health")) as exchange:
             answer = await read_object(exchange)
@@ -170,9 +177,12 @@ class Service:
         return self._verifier if self._verifies else None
 
     async def verify(self, raw: Any, sent: Json | None, received: Mapping[str, str] | None) -> None:
+        await self.check(lambda verifier: verifier.verify(raw, sent, received))
+
+    async def check(self, rules: Callable[[Verifier], object]) -> None:
         try:
             if verifier := await self.verifier():
-                verifier.verify(raw, sent, received)
+                rules(verifier)
         except EvidenceError as error:
             if error.rule == "key" and self._pin_file:
                 advice = f"; if the service's keys have changed, add it to {self._pin_file}"
@@ -181,7 +191,7 @@ class Service:
                 raise
             # The daemon has restarted with a new key.
             self._verifier = self._verifier_for(await self._listed_keys())
-            self._verifier.verify(raw, sent, received)
+            rules(self._verifier)
 
     async def discard(self, routes: list[str], after_repeats: bool) -> None:
         """Deletes these files, now or once no repeat can need them, and any that have come due."""

@@ -18,6 +18,10 @@ ARGS = {
     "allow_all": "allowAll",
     "egress": "egress",
     "state": "state",
+    "image": "image",
+    "snapshot": "snapshot",
+    "mounts": "mounts",
+    "read_only_root": "readOnlyRoot",
 }
 LIMITS = {
     "memory_max_bytes": "memoryMaxBytes",
@@ -35,6 +39,8 @@ _OPTIONS = {wire: option for option, wire in (ARGS | LIMITS | TOP).items()} | {
     "timeoutMs": "timeout",
     "allowedExecutables": "`allow`",
     "runExpireSeconds": "expire",
+    "idleMs": "idle",
+    "outputMaxBytes": "output_max_bytes",
 }
 # Quoted text is somebody's file name, and a profile's keys are the manifest's.
 _WORD = re.compile(r"""\"[^"]*"|profile's \w+|(?:\bargs\.)?(?<![\w/-])(\w+)""")

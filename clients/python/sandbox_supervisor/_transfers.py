@@ -24,7 +24,7 @@ def _attributes(facts: os.stat_result) -> Json:
     return {"mode": facts.st_mode & 0o777, "modifiedNs": facts.st_mtime_ns}
 
 
-def _report(skipped: list[Skipped]) -> list[Skipped]:
+def report(skipped: list[Skipped]) -> list[Skipped]:
     for entry in skipped:
         warnings.warn(f"{entry.path!r}: {entry.message}", SkippedWarning, stacklevel=2)
     return skipped
@@ -74,7 +74,7 @@ async def _upload_folder(store: Store, folder: Path, path: str) -> Artifact:
     # The deepest first: in a state, making an entry changes the time of its folder.
     for depth in sorted({name.count("/") for name, _ in folders}, reverse=True):
         await waiter.each(send_folder, [one for one in folders if one[0].count("/") == depth])
-    _report(skipped)
+    report(skipped)
     hashes = json_digest({file.path: file.hash for file in files})
     return Artifact(path, sum(file.bytes for file in files), hashes, False)
 
@@ -82,7 +82,7 @@ async def _upload_folder(store: Store, folder: Path, path: str) -> Artifact:
 async def delete(store: Store, file: str | Entry) -> None:
     """Of artifacts, the service deletes one entry at a time. A state's folder goes as a whole."""
     store.route_of(file)
-    if not store.is_state:
+    if not store.is_state and not (isinstance(file, Artifact) and file.run):
         listing = await store.listing(path_of(file))
         if paths := [one.path for one in listing.artifacts] + [one.path for one in listing.nodes]:
             return await store.service.waiter.each(store.delete, paths)
@@ -122,8 +122,8 @@ async def download(
         if link is None:
             return await _download_folder(store, listing, path, place)
         if is_inside:
-            return _report(await _save(store, place.parent, {Path(place.name): link}))
-        return _report([_leads_out(place, link)])  # as the target itself, any link leaves it
+            return report(await _save(store, place.parent, {Path(place.name): link}))
+        return report([_folders.leads_out(place, link)])  # as the target itself, any link leaves it
     with closing(found):
         if is_device:
             with place.open("wb") as device:
@@ -136,11 +136,6 @@ async def download(
 
 def _entries(of: Listing | Result) -> list[Entry]:
     return [*of.artifacts, *of.nodes]
-
-
-def _leads_out(place: Path, link: Node) -> Skipped:
-    why = f"not saved: a link to {link.target!r} may lead out of the folder"
-    return Skipped(str(place), "symlink", why)
 
 
 async def _download_folder(store: Store, listing: Listing, path: str, place: Path) -> list[Skipped]:
@@ -156,7 +151,7 @@ async def _download_folder(store: Store, listing: Listing, path: str, place: Pat
         _folders.make_folders(place.parent, [Path(place.name)])
     if itself:
         entries[Path()] = itself
-    return _report(unlisted + await _save(store, place, entries))
+    return report(unlisted + await _save(store, place, entries))
 
 
 async def download_outputs(store: Store, result: Result, root: Path) -> list[Skipped]:
@@ -174,40 +169,18 @@ async def download_outputs(store: Store, result: Result, root: Path) -> list[Ski
             skipped.append(Skipped(str(root / name), "conflict", why))
         elif not _folders.is_folder(root / name):
             entries[name] = entry
-    return _report(skipped + await _save(store, root, entries))
+    return report(skipped + await _save(store, root, entries))
 
 
 async def _save(store: Store, root: Path, entries: dict[Path, Entry]) -> list[Skipped]:
     """Saves each entry at its name under `root`, and returns those that it left out."""
-    waiter, skipped = store.service.waiter, []
-    files: dict[Path, Artifact] = {}
-    nodes: dict[Path, Node] = {}
-
-    def prepare() -> None:
-        folders = {
-            name: entry
-            for name, entry in entries.items()
-            if isinstance(entry, Node) and entry.kind == "folder"
-        }
-        _folders.make_folders(root, [*folders, *(name.parent for name in entries)])
-        for name, entry in entries.items():
-            if name in folders:
-                nodes[name] = folders[name]
-            elif _folders.is_folder(root / name):
-                why = "not saved: a folder has its name"
-                skipped.append(Skipped(str(root / name), "conflict", why))
-            elif isinstance(entry, Artifact):
-                files[name] = entry
-            elif _folders.stays_inside(name, entry.target or ""):
-                nodes[name] = entry
-            else:
-                skipped.append(_leads_out(root / name, entry))
+    waiter = store.service.waiter
+    files, nodes, skipped = await waiter.call(partial(_folders.make_room, root, entries))
 
     async def fetch(name: Path) -> None:
         with closing(await store.open(files[name])) as found:
             await store.save(found, root / name, files[name])
 
-    await waiter.call(prepare)
     await waiter.each(fetch, list(files))
     await waiter.call(partial(_folders.finish_nodes, root, nodes))
     return skipped

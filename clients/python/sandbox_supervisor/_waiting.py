@@ -3,15 +3,19 @@
 import asyncio
 import select
 import socket
+import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 Job = Callable[[T], Coroutine[Any, Any, None]]
 
 _AT_A_TIME = 8
+_deadline = ContextVar[float | None]("deadline", default=None)
 
 
 class Waiter(Protocol):
@@ -24,16 +28,44 @@ class Waiter(Protocol):
     async def each(self, job: Job[T], items: Sequence[T]) -> None:
         """A few at a time. After a failure, none starts and none is left running."""
 
+    def lock(self) -> AbstractAsyncContextManager[Any]: ...
 
-def is_ready(sock: socket.socket, writing: bool, timeout_ms: int | None) -> bool:
+    async def within(self, seconds: float | None, job: Coroutine[Any, Any, T]) -> T:
+        """Raises TimeoutError where the job waits for longer."""
+
+    def spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        """Lets it run beside the caller."""
+
+
+def is_ready(sock: socket.socket, writing: bool, timeout_ms: float | None) -> bool:
     poll = select.poll()
     poll.register(sock, select.POLLOUT if writing else select.POLLIN)
     return bool(poll.poll(timeout_ms))
 
 
+def _seconds_left() -> float | None:
+    deadline = _deadline.get()
+    return None if deadline is None else max(deadline - time.monotonic(), 0)
+
+
+class _ThreadLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        left = _seconds_left()
+        if not self._lock.acquire(timeout=-1 if left is None else left):
+            raise TimeoutError
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class Blocking:
     async def until_ready(self, sock: socket.socket, writing: bool) -> None:
-        is_ready(sock, writing, None)
+        left = _seconds_left()
+        if not is_ready(sock, writing, left and left * 1000):
+            raise TimeoutError
 
     async def call(self, blocking: Callable[[], T]) -> T:
         return blocking()
@@ -45,8 +77,24 @@ class Blocking:
         with ThreadPoolExecutor(_AT_A_TIME) as threads:
             list(threads.map(lambda item: finish(job(item)), items))
 
+    def lock(self) -> AbstractAsyncContextManager[Any]:
+        return _ThreadLock()
+
+    async def within(self, seconds: float | None, job: Coroutine[Any, Any, T]) -> T:
+        before = _deadline.set(None if seconds is None else time.monotonic() + seconds)
+        try:
+            return await job
+        finally:
+            _deadline.reset(before)
+
+    def spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        threading.Thread(target=finish, args=(job,), daemon=True).start()
+
 
 class OnEventLoop:
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds them only weakly
+
     async def until_ready(self, sock: socket.socket, writing: bool) -> None:
         loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
         (loop.add_writer if writing else loop.add_reader)(fd, ready.set)
@@ -74,6 +122,17 @@ class OnEventLoop:
                     tasks.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    def lock(self) -> AbstractAsyncContextManager[Any]:
+        return asyncio.Lock()
+
+    async def within(self, seconds: float | None, job: Coroutine[Any, Any, T]) -> T:
+        async with asyncio.timeout(seconds):
+            return await job
+
+    def spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(job))
+        task.add_done_callback(self._tasks.discard)
 
 
 def finish(job: Coroutine[Any, Any, T]) -> T:

@@ -14,9 +14,16 @@ Json = dict[str, Any]
 Stream = Literal["stdout", "stderr"]
 
 STREAMS: tuple[Stream, Stream] = "stdout", "stderr"
+JSON_BODY = {"Content-Type": "application/json"}
+NDJSON = "application/x-ndjson"
+TOOL = "/.sandbox/tool"
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _string = json.JSONEncoder(ensure_ascii=False).encode
+_sorted = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode
+_EXACT_MAX = 1 << 53
+# JSON may take six bytes for one, and both code and input must fit a request's 8 MiB.
+INLINE_MAX_BYTES = 512 << 10
 
 
 def fresh_name(prefix: str) -> str:
@@ -55,9 +62,30 @@ def decode(text: str, encoding: str) -> bytes | None:
     return data if encoding == "base64" and base64.b64encode(data).decode() == text else None
 
 
+def inline_stdin(stdin: str | bytes | None) -> Json:
+    if isinstance(stdin, bytes | bytearray):
+        return {"stdin": base64.b64encode(stdin).decode(), "stdinEncoding": "base64"}
+    return {} if stdin is None else {"stdin": stdin}
+
+
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
 def canonical(value: object) -> bytes:
     # A lone surrogate gives bytes that nothing has signed, and so a mismatch and not a crash.
-    return _canonical(value).encode(errors="surrogatepass")
+    text = _sorted(value) if _is_plain(value) else _canonical(value)
+    return text.encode(errors="surrogatepass")
+
+
+def _is_plain(value: Any) -> bool:
+    """With ASCII keys and small whole numbers, the standard library writes the same, and faster."""
+    kind = type(value)
+    if kind is dict:
+        return "".join(value).isascii() and all(map(_is_plain, value.values()))
+    if kind is list:
+        return all(map(_is_plain, value))
+    return kind is str or value is None or (kind in (int, bool) and abs(value) <= _EXACT_MAX)
 
 
 def _canonical(value: object) -> str:
@@ -95,15 +123,17 @@ def _finite(text: str) -> str:
     return text
 
 
+_strict = json.JSONDecoder(
+    object_pairs_hook=_unique,
+    parse_constant=_finite,
+    parse_int=lambda text: int(_finite(text)),
+    parse_float=lambda text: float(_finite(text)),
+)
+
+
 def parse(document: bytes) -> Any:
     """JSON with one meaning, or ValueError."""
     try:
-        return json.loads(
-            document,
-            object_pairs_hook=_unique,
-            parse_constant=_finite,
-            parse_int=lambda text: int(_finite(text)),
-            parse_float=lambda text: float(_finite(text)),
-        )
+        return _strict.decode(document.decode(errors="surrogatepass"))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None

@@ -3,57 +3,19 @@
 import copy
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, BinaryIO, Self, Unpack
+from typing import Any, Self, Unpack
 
-from . import _transfers
-from ._files import Store
+from ._box import attach_box, open_box
 from ._operation import Running
 from ._run import Run
 from ._service import Service
 from ._waiting import OnEventLoop
 from ._wire import Json
-from .options import Argv, ClientOptions, ExecOptions, LocalPath
-from .result import Artifact, CancelState, Chunk, Listing, Node, Progress, Result, Skipped
-
-
-class AsyncFiles:
-    """A run's artifacts or state. Given an `Artifact`, a read must match its hash."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    async def write(self, path: str, content: str | bytes, *, executable: bool = False) -> Artifact:
-        return await self._store.write(path, content, {"executable": "true"} if executable else {})
-
-    async def read(self, path: str | Artifact) -> bytes:
-        return await self._store.read(path)
-
-    async def upload(self, source: LocalPath | BinaryIO, path: str | None = None) -> Artifact:
-        """Stores a local file or folder as it is, by default under its own name.
-
-        A folder's answer has the sum of its files' bytes, and one hash of their paths and hashes.
-        """
-        return await _transfers.upload(self._store, source, path)
-
-    async def download(
-        self, path: str | Artifact | Node, target: LocalPath | BinaryIO | None = None
-    ) -> list[Skipped]:
-        """Saves a file or a folder, by default here under its own name. Returns what it left out.
-
-        A file is replaced only once all of it has arrived.
-        """
-        return await _transfers.download(self._store, path, target)
-
-    async def delete(self, path: str | Artifact | Node) -> None:
-        """Removes a file, a link, or a folder with all that is in it."""
-        await _transfers.delete(self._store, path)
-
-    async def listing(self) -> Listing:
-        """The files, and also the folders and symlinks."""
-        return await self._store.listing()
-
-    async def list(self) -> list[Artifact]:
-        return (await self._store.listing()).artifacts
+from .aio_files import AsyncFiles
+from .aio_sandbox import Opening
+from .live import Image, Snapshot
+from .options import Argv, ClientOptions, ExecOptions, LocalPath, OpenOptions
+from .result import CancelState, Chunk, Progress, Result, Skipped
 
 
 class AsyncOperation:
@@ -104,6 +66,21 @@ class AsyncClient:
     def state(self) -> AsyncFiles:
         """The lasting folder that an operation with `state` sees at /workspace/state."""
         return AsyncFiles(self._run.state)
+
+    def open(self, **options: Unpack[OpenOptions]) -> Opening:
+        """A live sandbox, which takes many commands. Await it, or use `async with`."""
+        return Opening(open_box(self._run, options))
+
+    def attach(self, id: str) -> Opening:
+        """The live sandbox of this org that has this `id`, whoever opened it."""
+        return Opening(attach_box(self._run, id))
+
+    async def shell(
+        self, script: str, *, check: bool = True, **options: Unpack[ExecOptions]
+    ) -> Result:
+        """Runs it in a new sandbox's bash, which may start any program unless `allow` is given."""
+        dispatch = await self._run.prepare_shell(script, options)
+        return await self._run.dispatch(dispatch, check)
 
     async def run(
         self, argv: Argv, *, check: bool = True, **options: Unpack[ExecOptions]
@@ -170,6 +147,23 @@ class AsyncClient:
     async def delete_run(self) -> None:
         """Removes all that the run holds."""
         await self._run.service.call("DELETE", self._run.route)
+
+    async def copy_state(self, source: str) -> None:
+        """Gives this run, which has no state yet, a copy of the state of the run `source`."""
+        await self._run.copy_state(source)
+
+    async def images(self) -> list[Image]:
+        """The org's, and the shared ones."""
+        return await self._run.images()
+
+    async def remove_image(self, image: str | Image, *, shared: bool = False) -> None:
+        await self._run.remove_image(image, shared)
+
+    async def snapshots(self) -> list[Snapshot]:
+        return await self._run.snapshots()
+
+    async def remove_snapshot(self, snapshot: str | Snapshot) -> None:
+        await self._run.remove_snapshot(snapshot)
 
     async def runs(self, org: str | None = None) -> Json:
         """All stored `runs` that the caller may see, but for those on `unreachableHosts`."""

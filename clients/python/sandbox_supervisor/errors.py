@@ -47,6 +47,10 @@ class RequestRefused(SandboxError):
         self.code, self.field = code, field
 
 
+class SandboxEnded(RequestRefused):
+    """The live sandbox takes no more commands. The message says why it ended."""
+
+
 class EvidenceError(SandboxError):
     """A result came, and must not be believed: its `field` breaks `rule`."""
 
@@ -65,6 +69,10 @@ class TransportError(SandboxError):
 
 class ProtocolError(SandboxError):
     """The answer is not one that the protocol allows."""
+
+    def __init__(self, message: str, http_status: int | None = None) -> None:
+        super().__init__(message)
+        self.http_status = http_status
 
 
 class SetupError(SandboxError):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
+from .live import Snapshot
+
 LocalPath = str | PathLike[str]
 Argv = Sequence[str | PathLike[str]]
 # A path in this run, or {"path", "run"?, "as"?}.
@@ -63,7 +65,73 @@ class WireLimits(TypedDict, total=False):
     stackBytes: int
 
 
-class ExecOptions(TypedDict, total=False):
+class Mount(TypedDict, total=False):
+    """A run's `state`, or a `snapshot` or one `path` of it, read-only `at` an absolute path."""
+
+    at: str
+    state: str
+    snapshot: str | Snapshot
+    path: str
+
+
+class SandboxOptions(TypedDict, total=False):
+    """What one-shot operations and live sandboxes both take.
+
+    env             variables for its programs
+    image           the root to run in, by name; or `snapshot`
+    read_only_root  with either, the root is writable unless this is set
+    """
+
+    profile: str
+    allow: Argv
+    allow_all: bool
+    env: Mapping[str, str]
+    limits: Limits | WireLimits
+    inputs: Sequence[Input]
+    outputs: Sequence[str]
+    state: bool
+    network: Literal["off", "proxy-only"]
+    egress: Sequence[str]
+    image: str
+    snapshot: str | Snapshot
+    read_only_root: bool
+    mounts: Sequence[Mount]
+    id: str
+    correlation_id: str
+
+
+class OpenOptions(SandboxOptions, total=False):
+    """How to open a live sandbox.
+
+    profile   `agent`
+    allow     the only programs that it may start; else all that the profile approves
+    lifetime  seconds after which it ends; else as long as the profile allows
+    idle      seconds without a command or a request after which it ends (900)
+    """
+
+    lifetime: float
+    idle: float
+
+
+class CommandOptions(TypedDict, total=False):
+    """How to run a command in a live sandbox.
+
+    cwd, env          for this command alone
+    timeout           the deadline in seconds: 600, and none for `start`
+    output_max_bytes  beyond it the middle of the output is cut; else the profile's streamMaxBytes
+    id                a command with this id runs once, and a repeat gets the same result
+    """
+
+    cwd: str | PathLike[str]
+    env: Mapping[str, str]
+    stdin: str | bytes
+    timeout: float | None
+    merge_streams: bool
+    output_max_bytes: int
+    id: str
+
+
+class ExecOptions(SandboxOptions, total=False):
     """How to run a program. The rest are `exec_argv`'s arguments under Python's spelling.
 
     allow      other programs that it may start, by path or bare name
@@ -71,23 +139,12 @@ class ExecOptions(TypedDict, total=False):
     timeout    the deadline in seconds (30)
     """
 
-    allow: Argv
-    allow_all: bool
     timeout: float
     stdin: str | bytes
-    inputs: Sequence[Input]
-    outputs: Sequence[str]
     cwd: str
-    profile: str
-    limits: Limits | WireLimits
     stdin_from: Input
     stdout_to: str
     stderr_to: str
     on_output_cap: Literal["store", "kill", "truncate"]
     merge_streams: bool
     stdio_max_bytes: int
-    network: Literal["off", "proxy-only"]
-    egress: Sequence[str]
-    state: bool
-    id: str
-    correlation_id: str

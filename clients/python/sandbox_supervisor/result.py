@@ -15,11 +15,11 @@ _SHOWN_CHARACTERS = 2000
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     return _STEERING.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def _shown(stream: str, data: bytes) -> list[str]:
+def shown(stream: str, data: bytes) -> list[str]:
     """Indented, so that a program cannot pass its own line off as a hint."""
     if not data:
         return []
@@ -44,11 +44,13 @@ class Artifact:
     executable: bool
     mode: int | None = field(default=None, compare=False)
     modified_ns: int | None = field(default=None, compare=False)
+    # For a live sandbox's output, as `ORG/RUN`: that may be another run than its client's.
+    run: str | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def from_json(cls, entry: Json) -> Self:
+    def from_json(cls, entry: Json, run: str | None = None) -> Self:
         content = entry["bytes"], entry["hash"]
-        return cls(entry["path"], *content, entry["executable"], *_attributes(entry))
+        return cls(entry["path"], *content, entry["executable"], *_attributes(entry), run)
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Result:
-    """One operation's result. `raw` is the whole envelope: keep that as evidence."""
+    """An operation's or a command's. `raw` is the envelope or the receipt: keep it as evidence."""
 
     id: str
     status: Status
@@ -139,6 +141,7 @@ class Result:
     def from_json(cls, raw: Json, hints: list[Hint]) -> Self:
         overflows = [overflow_path(raw["id"], stream) for stream in STREAMS]
         files = [entry for entry in raw["artifacts"] if entry["path"] not in overflows]
+        run = f"{raw['orgId']}/{raw['runId']}" if raw["op"] == "open_sandbox" else None
         return cls(
             id=raw["id"],
             status=raw["status"],
@@ -148,7 +151,7 @@ class Result:
             signal=raw["signal"],
             duration_ms=raw["durationMs"],
             limits_hit=raw["limitsHit"],
-            artifacts=[Artifact.from_json(entry) for entry in files],
+            artifacts=[Artifact.from_json(entry, run) for entry in files],
             hints=hints,
             stdout_data=decode(raw["stdout"] or "", raw["stdoutEncoding"]) or b"",
             stderr_data=decode(raw["stderr"] or "", raw["stderrEncoding"]) or b"",
@@ -188,8 +191,8 @@ class Result:
         elif self.status == "ok" and self.signal is not None:
             ending = f"killed by signal {self.signal}"
         first = f"{ending}: {self.message}" if self.message else ending
-        output = _shown("stdout", self.stdout_data) + _shown("stderr", self.stderr_data)
-        return _harmless("\n".join([first, *map(str, self.hints), *output]))
+        output = shown("stdout", self.stdout_data) + shown("stderr", self.stderr_data)
+        return harmless("\n".join([first, *map(str, self.hints), *output]))
 
 
 @dataclass(frozen=True)

@@ -3,59 +3,19 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, BinaryIO, Self, Unpack
+from typing import Any, Self, Unpack
 
-from . import _transfers
-from ._files import Store
+from ._box import attach_box, open_box
 from ._operation import Running
 from ._run import Run
 from ._service import Service
 from ._waiting import Blocking, finish
 from ._wire import Json
-from .options import Argv, ClientOptions, ExecOptions, LocalPath
-from .result import Artifact, CancelState, Chunk, Listing, Node, Progress, Result, Skipped
-
-
-class Files:
-    """A run's artifacts or state. Given an `Artifact`, a read must match its hash."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def write(self, path: str, content: str | bytes, *, executable: bool = False) -> Artifact:
-        return finish(
-            self._store.write(path, content, {"executable": "true"} if executable else {})
-        )
-
-    def read(self, path: str | Artifact) -> bytes:
-        return finish(self._store.read(path))
-
-    def upload(self, source: LocalPath | BinaryIO, path: str | None = None) -> Artifact:
-        """Stores a local file or folder as it is, by default under its own name.
-
-        A folder's answer has the sum of its files' bytes, and one hash of their paths and hashes.
-        """
-        return finish(_transfers.upload(self._store, source, path))
-
-    def download(
-        self, path: str | Artifact | Node, target: LocalPath | BinaryIO | None = None
-    ) -> list[Skipped]:
-        """Saves a file or a folder, by default here under its own name. Returns what it left out.
-
-        A file is replaced only once all of it has arrived.
-        """
-        return finish(_transfers.download(self._store, path, target))
-
-    def delete(self, path: str | Artifact | Node) -> None:
-        """Removes a file, a link, or a folder with all that is in it."""
-        finish(_transfers.delete(self._store, path))
-
-    def listing(self) -> Listing:
-        """The files, and also the folders and symlinks."""
-        return finish(self._store.listing())
-
-    def list(self) -> list[Artifact]:
-        return (finish(self._store.listing())).artifacts
+from .live import Image, Snapshot
+from .options import Argv, ClientOptions, ExecOptions, LocalPath, OpenOptions
+from .result import CancelState, Chunk, Progress, Result, Skipped
+from .sync_files import Files
+from .sync_sandbox import Sandbox
 
 
 class Operation:
@@ -106,6 +66,19 @@ class Client:
     def state(self) -> Files:
         """The lasting folder that an operation with `state` sees at /workspace/state."""
         return Files(self._run.state)
+
+    def open(self, **options: Unpack[OpenOptions]) -> Sandbox:
+        """A live sandbox, which takes many commands. Leaving its `with` block closes it."""
+        return Sandbox(finish(open_box(self._run, options)))
+
+    def attach(self, id: str) -> Sandbox:
+        """The live sandbox of this org that has this `id`, whoever opened it."""
+        return Sandbox(finish(attach_box(self._run, id)))
+
+    def shell(self, script: str, *, check: bool = True, **options: Unpack[ExecOptions]) -> Result:
+        """Runs it in a new sandbox's bash, which may start any program unless `allow` is given."""
+        dispatch = finish(self._run.prepare_shell(script, options))
+        return finish(self._run.dispatch(dispatch, check))
 
     def run(self, argv: Argv, *, check: bool = True, **options: Unpack[ExecOptions]) -> Result:
         return finish(self._run.dispatch(self.prepare(argv, **options), check))
@@ -168,6 +141,23 @@ class Client:
     def delete_run(self) -> None:
         """Removes all that the run holds."""
         finish(self._run.service.call("DELETE", self._run.route))
+
+    def copy_state(self, source: str) -> None:
+        """Gives this run, which has no state yet, a copy of the state of the run `source`."""
+        finish(self._run.copy_state(source))
+
+    def images(self) -> list[Image]:
+        """The org's, and the shared ones."""
+        return finish(self._run.images())
+
+    def remove_image(self, image: str | Image, *, shared: bool = False) -> None:
+        finish(self._run.remove_image(image, shared))
+
+    def snapshots(self) -> list[Snapshot]:
+        return finish(self._run.snapshots())
+
+    def remove_snapshot(self, snapshot: str | Snapshot) -> None:
+        finish(self._run.remove_snapshot(snapshot))
 
     def runs(self, org: str | None = None) -> Json:
         """All stored `runs` that the caller may see, but for those on `unreachableHosts`."""
