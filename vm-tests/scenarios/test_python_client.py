@@ -73,7 +73,7 @@ class Blocking(WithClient):
             run(["true"], limits={"pidsMax": 1})
         self.assertEqual(caught.exception.field, "args.limits.pidsMax")
         self.assertRaisesRegex(sdk.RequestRefused, "seconds above 0", run, ["true"], timeout=0)
-        self.assertRaisesRegex(TypeError, "no option env", run, ["true"], env={})
+        self.assertRaisesRegex(TypeError, "no option user", run, ["true"], user=0)
         self.assertRaisesRegex(TypeError, "no shell", run, "ls -l")
         self.assertRaisesRegex(TypeError, "argv is empty", run, [])
 

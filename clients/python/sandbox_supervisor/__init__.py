@@ -20,6 +20,7 @@ from .errors import (
     SkippedWarning,
     TransportError,
 )
+from .grading import Case, CaseResult, Grade, GradeOptions, Program
 from .live import FileInfo, Image, PythonError, PythonResult, Snapshot
 from .options import ClientOptions, CommandOptions, ExecOptions, Limits, Mount, OpenOptions
 from .result import Artifact, Chunk, Hint, Listing, Node, Progress, Result, Skipped
@@ -36,6 +37,8 @@ __all__ = [
     "AsyncOperation",
     "AsyncSandbox",
     "AsyncSandboxFiles",
+    "Case",
+    "CaseResult",
     "Chain",
     "Chunk",
     "Client",
@@ -45,6 +48,8 @@ __all__ = [
     "ExecOptions",
     "FileInfo",
     "Files",
+    "Grade",
+    "GradeOptions",
     "Hint",
     "Image",
     "Job",
@@ -59,6 +64,7 @@ __all__ = [
     "OperationError",
     "OperationFailed",
     "OperationTimedOut",
+    "Program",
     "ProgramNotFound",
     "Progress",
     "ProtocolError",

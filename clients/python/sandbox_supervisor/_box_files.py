@@ -81,7 +81,7 @@ class BoxFiles:
         command, sent = tool_command(self._place, words, openStdin=True), hashlib.sha256()
 
         async def next_piece() -> bytes:
-            sent.update(piece := await self._waiter.call(partial(next, pieces, b"")))
+            sent.update(piece := await self._waiter.call(lambda: next(pieces, b"")))
             return piece
 
         try:

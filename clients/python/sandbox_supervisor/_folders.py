@@ -14,6 +14,7 @@ from .live import FileInfo
 from .result import Artifact, Node, Skipped
 
 Entry = Artifact | Node
+_DRAFT = ".part"
 
 
 def walk(folder: Path) -> list[tuple[Path, os.stat_result]]:
@@ -104,14 +105,14 @@ def set_attributes(place: Path, entry: Entry | FileInfo) -> None:
         os.utime(place, ns=(entry.modified_ns, entry.modified_ns), follow_symlinks=False)
 
 
-def _is_about(error: OSError, draft: Path) -> bool:
-    return error.filename is None or str(draft) in (str(error.filename), str(error.filename2))
+def _is_about_a_draft(error: OSError) -> bool:
+    return error.filename is None or _DRAFT in f"{error.filename} {error.filename2}"
 
 
 @contextmanager
 def drafting(place: Path) -> Iterator[Path]:
     """A name beside `place`. What is made there replaces `place` only if all goes well."""
-    draft = place.with_name(fresh_name(".part"))
+    draft = place.with_name(fresh_name(_DRAFT))
     try:
         yield draft
         draft.replace(place)
@@ -119,7 +120,7 @@ def drafting(place: Path) -> Iterator[Path]:
         with suppress(OSError):
             draft.unlink()
         # The draft's name would mean nothing.
-        if isinstance(error, OSError) and error.errno and _is_about(error, draft):
+        if isinstance(error, OSError) and error.errno and _is_about_a_draft(error):
             raise OSError(error.errno, error.strerror, str(place)) from None
         raise
 

@@ -1,11 +1,12 @@
 """The asyncio client: `sync` with `await`. Tasks may share one."""
 
 import copy
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, Unpack
 
 from ._box import attach_box, open_box
+from ._grader import grade
 from ._operation import Running
 from ._run import Run
 from ._service import Service
@@ -13,6 +14,7 @@ from ._waiting import OnEventLoop
 from ._wire import Json
 from .aio_files import AsyncFiles
 from .aio_sandbox import Opening
+from .grading import Case, Grade, GradeOptions, Program
 from .live import Image, Snapshot
 from .options import Argv, ClientOptions, ExecOptions, LocalPath, OpenOptions
 from .result import CancelState, Chunk, Progress, Result, Skipped
@@ -107,6 +109,12 @@ class AsyncClient:
             await running.close(error)
             raise
         await running.close(None)
+
+    async def grade(
+        self, submission: Program, cases: Iterable[Case], **options: Unpack[GradeOptions]
+    ) -> Grade:
+        """Compiles it once, and runs it on each case in a new sandbox, several at a time."""
+        return await grade(self._run, submission, cases, options)
 
     async def browse(
         self,

@@ -1,16 +1,18 @@
 """The blocking client. Threads may share one."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 from ._box import attach_box, open_box
+from ._grader import grade
 from ._operation import Running
 from ._run import Run
 from ._service import Service
 from ._waiting import Blocking, finish
 from ._wire import Json
+from .grading import Case, Grade, GradeOptions, Program
 from .live import Image, Snapshot
 from .options import Argv, ClientOptions, ExecOptions, LocalPath, OpenOptions
 from .result import CancelState, Chunk, Progress, Result, Skipped
@@ -101,6 +103,12 @@ class Client:
             finish(running.close(error))
             raise
         finish(running.close(None))
+
+    def grade(
+        self, submission: Program, cases: Iterable[Case], **options: Unpack[GradeOptions]
+    ) -> Grade:
+        """Compiles it once, and runs it on each case in a new sandbox, several at a time."""
+        return finish(grade(self._run, submission, cases, options))
 
     def browse(
         self,
