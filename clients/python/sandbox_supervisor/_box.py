@@ -196,12 +196,15 @@ class Box:
     async def jobs(self) -> list[str]:
         return list((await self.place.repeat("GET", self.place.route))["commands"])
 
-    async def _start_session(self, *words: str) -> None:
-        if words not in self._sessions:
+    async def _call(self, session: list[str], code: str, options: CommandOptions) -> Command:
+        if (words := (f"{session[0]}-start", *session[1:])) not in self._sessions:
             result = await self.execute([TOOL, *words], {}, True)
             if result.exit_code != 0:
                 raise OperationFailed(f"the session did not start: {result}", result)
             self._sessions.add(words)
+        # A call that finds its session killed starts it again, and so needs the variables too.
+        argv = await self._with_env([TOOL, *session, *pieces(code)], None)
+        return await self._command(argv, options)
 
     async def shell(self, script: str, session: str, given: CommandOptions, check: bool) -> Result:
         options = CommandOptions(timeout=_TIMEOUT_S) | given
@@ -214,8 +217,7 @@ class Box:
             path = f"/tmp/.{fresh_name('script')}"
             await self.files.write(path, f"{TOOL} remove {path}; {script}", 0o600)
             script = f". {path}"
-        await self._start_session("shell-start", session)
-        command = await self._command([TOOL, "shell", session, *pieces(script)], options)
+        command = await self._call(["shell", session], script, options)
         return await self._finish(command, options, check)
 
     async def python(
@@ -231,8 +233,7 @@ class Box:
             raise TypeError("give `interpreter` or `venv`, not both")
         program = os.fspath(interpreter or "python3")
         program = program if venv is None else posixpath.join(venv, "bin/python")
-        await self._start_session("python-start", context, program)
-        command = await self._command([TOOL, "python", context, program, *pieces(code)], options)
+        command = await self._call(["python", context, program], code, options)
         self._cells[command] = context
         try:
             result = python_result(await self._finish(command, options, False))
