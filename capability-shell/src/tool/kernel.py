@@ -224,7 +224,7 @@ class Adapters:
             with contextlib.suppress(AttributeError):
                 self.known[name](module)
 
-        spec.loader.exec_module = exec_module
+        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 

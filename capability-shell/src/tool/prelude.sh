@@ -3,12 +3,13 @@
 # It reports to descriptor 4 of its parent, in the records that host.zig describes.
 
 __sandbox_begin() {
+    __sandbox_busy=1
     command printf '\000B\000' >>"/proc/$PPID/fd/4"
     return "${__sandbox_status:-0}"
 }
 
 __sandbox_end() {
-    __sandbox_status=$?
+    __sandbox_status=$? __sandbox_busy=
     command printf '\000S%s\000' "$__sandbox_status" >>"/proc/$PPID/fd/4"
     __sandbox_ready
 }
@@ -36,17 +37,19 @@ __sandbox_bash_state() {
 }
 
 __sandbox_sh_state() {
+    trap '[ -z "$__sandbox_busy" ] || exit 130' 63
     set
     export -p
-    printf 'cd "$PWD"\numask '
+    command printf 'cd "$PWD"\numask '
     umask
 }
 
+__sandbox_busy=
 if [ -n "${BASH_VERSION-}" ]; then
     readonly -f __sandbox_begin __sandbox_end __sandbox_ready __sandbox_bash_state __sandbox_sh_state
     unset HISTFILE MAILCHECK
 fi
 
-trap '{ __sandbox_status=$?; __sandbox_ready; } 2>/dev/null' EXIT
+trap '{ __sandbox_status=$? __sandbox_busy=; __sandbox_ready; } 2>/dev/null' EXIT
 # shellcheck disable=SC1091
 . /proc/self/fd/3; exec 3<&-; __sandbox_ready

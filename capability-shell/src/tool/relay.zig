@@ -71,12 +71,12 @@ fn lost(session: sessions.Session) noreturn {
 }
 
 /// What the worker sources. Under `eval`, error messages name no file, and `set -x` traces this line before it has the
-/// call's stderr.
+/// call's stderr. Under `command`, a syntax error does not end sh.
 fn wrap(script: []const u8) []const u8 {
     var out: Text = .{};
     // `$?` is the last call's status, which a script without a command would pass on as its own.
     out.add(if (hasCommand(script)) "__sandbox_begin && :; " else "__sandbox_begin || :; ");
-    out.add(if (std.mem.startsWith(u8, script, "-")) "\\eval ' " else "\\eval '");
+    out.add(if (std.mem.startsWith(u8, script, "-")) "\\command eval ' " else "\\command eval '");
     for (script) |byte| out.add(if (byte == '\'') "'\\''" else &.{byte});
     out.print("' </proc/{0d}/fd/0 >>/proc/{0d}/fd/1 2>>/proc/{0d}/fd/2\n", .{linux.getpid()});
     return out.bytes();
@@ -108,6 +108,6 @@ fn runCopy(socket: i32, script: []const u8) noreturn {
 }
 
 test "a script stays one word" {
-    try std.testing.expect(std.mem.startsWith(u8, wrap("echo 'a"), "__sandbox_begin && :; \\eval 'echo '\\''a' </proc/"));
+    try std.testing.expect(std.mem.startsWith(u8, wrap("echo 'a"), "__sandbox_begin && :; \\command eval 'echo '\\''a' </proc/"));
     try std.testing.expect(!hasCommand(" # a\n\n\t"));
 }
