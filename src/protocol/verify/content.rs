@@ -31,8 +31,8 @@ impl Received {
 /// The hashes of all that arrived as a stream. The default says that nothing did.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReceivedHashes {
-    stdout: Digest,
-    stderr: Digest,
+    pub(super) stdout: Digest,
+    pub(super) stderr: Digest,
 }
 
 impl Default for ReceivedHashes {

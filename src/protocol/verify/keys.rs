@@ -71,6 +71,10 @@ impl TrustedKeys {
         self.iter().map(|(_, pem)| pem).collect()
     }
 
+    pub(super) fn only(&self, id: &Digest) -> Self {
+        Self(self.0.get(id).map(|key| (id.clone(), *key)).into_iter().collect())
+    }
+
     pub(super) fn check(&self, raw: &Value, signature: &Signature) -> Result<(), Rejection> {
         Rule::Signature.require(
             signature.algorithm == SIGNATURE_ALGORITHM,
@@ -80,13 +84,17 @@ impl TrustedKeys {
         let id = &signature.key_id;
         let untrusted = || Rule::Key.broken("signature.keyId", format_args!("{id} is not a trusted key"));
         let key = self.0.get(id).ok_or_else(untrusted)?;
-        let members = raw.as_object().into_iter().flatten();
-        let signed: BTreeMap<_, _> = members.filter(|(key, _)| !UNSIGNED_FIELDS.contains(&key.as_str())).collect();
         let value = BASE64.decode(&signature.value).ok();
         let value = value.and_then(|bytes| ed25519_dalek::Signature::from_slice(&bytes).ok());
-        let holds = value.is_some_and(|value| key.verify_strict(&canonical_json(&signed), &value).is_ok());
+        let holds = value.is_some_and(|value| key.verify_strict(&signed_bytes(raw), &value).is_ok());
         Rule::Signature.require(holds, "signature.value", "is not this key's signature of this result")
     }
+}
+
+pub(super) fn signed_bytes(raw: &Value) -> Vec<u8> {
+    let members = raw.as_object().into_iter().flatten();
+    let signed: BTreeMap<_, _> = members.filter(|(key, _)| !UNSIGNED_FIELDS.contains(&key.as_str())).collect();
+    canonical_json(&signed)
 }
 
 fn decode(body: &str) -> Option<VerifyingKey> {

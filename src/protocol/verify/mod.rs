@@ -2,10 +2,13 @@
 //!
 //! It works on raw JSON, because a signature also covers keys that this release does not know.
 
+mod chain;
 mod content;
 mod keys;
 mod limits;
+mod live;
 mod rejection;
+mod root;
 mod rules;
 mod shape;
 #[cfg(test)]
@@ -13,9 +16,11 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use chain::Chain;
 pub use content::{Received, ReceivedHashes};
 pub use keys::{KeyError, TrustedKeys};
 pub use limits::ManifestError;
+pub use live::{ExpectedCommand, Linked, Opening, link};
 pub use rejection::{Rejection, Rule};
 pub use rules::{Pin, UnknownPin};
 use serde_json::Value;
@@ -85,9 +90,9 @@ impl Verifier {
 
     /// Checks a whole result of any status.
     pub fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Rejection> {
-        let result = shape::read(raw)?;
+        let result: OperationResult = shape::read(raw)?;
         self.keys.check(raw, &result.signature)?;
-        self.check_claims(&result, expected.dispatch)?;
+        self.check_result(&result, expected.dispatch)?;
         content::check(raw, &result, expected)?;
         Ok(result)
     }
@@ -97,8 +102,38 @@ impl Verifier {
     pub fn verify_signed_part(&self, part: &Value, expected: Expected<'_>) -> Result<OperationResult, Rejection> {
         let result = shape::read_signed_part(part)?;
         self.keys.check(part, &result.signature)?;
-        self.check_claims(&result, expected.dispatch)?;
+        self.check_result(&result, expected.dispatch)?;
         Ok(result)
+    }
+
+    /// Checks the record that a live sandbox gives once it is open, by every rule but that on cleanup.
+    pub fn verify_opening(&self, raw: &Value, expected: Expected<'_>) -> Result<Opening, Rejection> {
+        let opening = self.check_opening(raw, shape::read(raw)?, expected.dispatch)?;
+        content::check(raw, &opening.result, expected)?;
+        Ok(opening)
+    }
+
+    /// Checks what [`signed_part`] keeps of an opening.
+    pub fn verify_opening_signed_part(&self, part: &Value, expected: Expected<'_>) -> Result<Opening, Rejection> {
+        self.check_opening(part, shape::read_signed_part(part)?, expected.dispatch)
+    }
+
+    fn check_opening(
+        &self,
+        raw: &Value,
+        result: OperationResult,
+        dispatch: Option<&Submitted>,
+    ) -> Result<Opening, Rejection> {
+        self.keys.check(raw, &result.signature)?;
+        self.check_claims(&result, dispatch)?;
+        live::check_opening(&result)?;
+        Ok(Opening::new(raw, result, &self.keys))
+    }
+
+    fn check_result(&self, result: &OperationResult, dispatch: Option<&Submitted>) -> Result<(), Rejection> {
+        self.check_claims(result, dispatch)?;
+        live::check_ended(result)?;
+        if result.status == Status::Ok { rules::check_cleanup(result) } else { Ok(()) }
     }
 
     fn check_claims(&self, result: &OperationResult, dispatch: Option<&Submitted>) -> Result<(), Rejection> {
@@ -108,11 +143,11 @@ impl Verifier {
         rules::check_pins(result, &self.pins)?;
         self.manifest.as_ref().map_or(Ok(()), |manifest| manifest.check_hash(result))?;
         if result.status == Status::Ok {
+            dispatch.map_or(Ok(()), |submitted| root::check(result, &submitted.dispatch))?;
             rules::check_network(result)?;
             limits::check(result, self.manifest.as_ref(), dispatch.map(|submitted| &submitted.dispatch))?;
             rules::check_landlock(result)?;
             rules::check_sandbox(result)?;
-            rules::check_cleanup(result)?;
         }
         Ok(())
     }
@@ -123,7 +158,7 @@ pub fn parse(document: &[u8]) -> Result<Value, Rejection> {
     json::parse(document, RESULT_VALUES_MAX).map_err(Rejection::malformed)
 }
 
-/// A result without what a caller or a program chose, and with its signature. It holds no secret.
+/// A result, an opening or a receipt without what a caller or a program chose, and with its signature. It holds no secret.
 pub fn signed_part(raw: &Value) -> Value {
     let members = raw.as_object().into_iter().flatten();
     let kept = members.filter(|(key, _)| *key == "signature" || !UNSIGNED_FIELDS.contains(&key.as_str()));

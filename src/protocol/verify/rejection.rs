@@ -25,9 +25,13 @@ pub enum Rule {
     Landlock,
     /// An `ok` does not show a confined process.
     Sandbox,
+    /// An opening stands for a result or the reverse, or a record is another sandbox's.
+    Live,
     Cleanup,
     /// Output or details differ from their signed hash.
     Content,
+    /// A receipt is missing, or out of its place.
+    Chain,
 }
 
 impl Rule {
@@ -45,8 +49,10 @@ impl Rule {
             Self::Limits => "limits",
             Self::Landlock => "landlock",
             Self::Sandbox => "sandbox",
+            Self::Live => "live",
             Self::Cleanup => "cleanup",
             Self::Content => "content",
+            Self::Chain => "chain",
         }
     }
 

@@ -74,15 +74,19 @@ impl FromStr for Pin {
 #[cfg_attr(not(feature = "server"), non_exhaustive)]
 pub struct UnknownPin;
 
-pub fn check_status(result: &OperationResult) -> Result<(), Rejection> {
-    let fits = match &result.reason {
-        None => result.status == Status::Ok,
-        Some(Reason::Other(_)) => result.status != Status::Ok,
-        Some(known) => known.status() == result.status,
+pub fn check_reason(status: Status, reason: Option<&Reason>) -> Result<(), Rejection> {
+    let fits = match reason {
+        None => status == Status::Ok,
+        Some(Reason::Other(_)) => status != Status::Ok,
+        Some(known) => known.status() == status,
     };
-    let detail = format!("does not go with the status {}", result.status.as_str());
-    Rule::Status.require(fits, "reason", &detail)?;
-    Rule::Status.require(result.event_type == result.status.event_type(), "eventType", &detail)
+    Rule::Status.require(fits, "reason", format_args!("does not go with the status {}", status.as_str()))
+}
+
+pub fn check_status(result: &OperationResult) -> Result<(), Rejection> {
+    check_reason(result.status, result.reason.as_ref())?;
+    let detail = format_args!("does not go with the status {}", result.status.as_str());
+    Rule::Status.require(result.event_type == result.status.event_type(), "eventType", detail)
 }
 
 pub fn check_backend(result: &OperationResult, development: bool) -> Result<(), Rejection> {

@@ -18,15 +18,27 @@ pub fn public_pem(key: &SigningKey) -> String {
 }
 
 /// Sets `detailsHash` and `signature`.
-pub fn sign(mut result: Value, key: &SigningKey) -> Value {
-    let details: Value = DETAIL_FIELDS.iter().map(|&field| (field, result[field].clone())).collect();
-    result["detailsHash"] = json!(Digest::of_json(&details));
-    let mut signed = result.as_object().unwrap().clone();
-    signed.retain(|field, _| !UNSIGNED_FIELDS.contains(&field.as_str()));
-    let value = BASE64.encode(key.sign(&canonical_json(&signed)).to_bytes());
-    result["signature"] =
+pub fn sign(result: Value, key: &SigningKey) -> Value {
+    sign_with_details(result, &DETAIL_FIELDS, key)
+}
+
+pub fn sign_receipt(receipt: Value, key: &SigningKey) -> Value {
+    sign_with_details(receipt, &["message", "payload"], key)
+}
+
+fn sign_with_details(mut record: Value, details: &[&str], key: &SigningKey) -> Value {
+    let details: Value = details.iter().map(|&field| (field, record[field].clone())).collect();
+    record["detailsHash"] = json!(Digest::of_json(&details));
+    let value = BASE64.encode(key.sign(&signed_bytes(&record)).to_bytes());
+    record["signature"] =
         json!({"algorithm": "ed25519", "keyId": Digest::of(key.verifying_key().as_bytes()), "value": value});
-    result
+    record
+}
+
+fn signed_bytes(record: &Value) -> Vec<u8> {
+    let mut signed = record.as_object().unwrap().clone();
+    signed.retain(|field, _| !UNSIGNED_FIELDS.contains(&field.as_str()));
+    canonical_json(&signed)
 }
 
 /// Merges objects at every depth. The string `"<absent>"` removes a key; anything else replaces it.
@@ -99,6 +111,24 @@ pub fn result_for(dispatch: &Value) -> Value {
         "artifacts": [{"path": "plot.png", "bytes": 3, "hash": Digest::of("png"), "executable": false}],
     });
     [assets, limits, sandbox, ending].iter().fold(identity, patched)
+}
+
+/// The unsigned receipt that follows `previous`, of a command that printed `42`.
+pub fn receipt_after(opening: &Value, previous: &Value) -> Value {
+    let seq = previous["seq"].as_u64().unwrap_or(0) + 1;
+    let place = json!({
+        "schemaVersion": 1, "kind": "command", "orgId": opening["orgId"], "runId": opening["runId"],
+        "sandboxId": opening["id"], "id": format!("command_{seq}"), "seq": seq, "requestHash": Digest::of("request"),
+        "previous": Digest::of(signed_bytes(previous)), "openingLink": Digest::of(signed_bytes(opening)),
+    });
+    let ending = json!({
+        "status": "ok", "reason": null, "exitCode": 0, "signal": null, "startedAt": "2026-12-25T06:00:01.000Z",
+        "durationMs": 2, "usage": opening["usage"], "limitsHit": [], "truncated": false, "extensions": {},
+        "stdinBytes": 0, "stdinHash": Digest::of(""), "stdoutBytes": 3, "stdoutHash": Digest::of("42\n"),
+        "stderrBytes": 0, "stderrHash": Digest::of(""),
+        "message": null, "payload": {"argv": ["echo", "42"], "cwd": "/home/user"},
+    });
+    patched(place, &ending)
 }
 
 /// The patch that makes a result the streamed one.

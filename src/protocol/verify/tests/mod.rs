@@ -1,5 +1,6 @@
 mod cases;
 pub mod fixture;
+mod live;
 
 use serde_json::{Value, json};
 
