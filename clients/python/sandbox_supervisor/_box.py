@@ -31,9 +31,11 @@ _LIMITS = "memoryMaxBytes", "pidsMax", "cpuTimeMs", "stackBytes"
 
 
 async def open_box(run: Run, options: OpenOptions) -> "Box":
-    """In a run of its own, so that sandboxes spread over a fleet, unless it needs the client's."""
+    """A snapshot may lie on another host than the client's run, so it gets a new one if it can."""
     needs_run = run.is_named or any(map(options.get, ("state", "inputs", "outputs", "id")))
-    return await _open(run if needs_run else run.sibling(None), options)
+    return await _open(
+        run if needs_run or not options.get("snapshot") else run.sibling(None), options
+    )
 
 
 async def _open(run: Run, options: OpenOptions) -> "Box":

@@ -14,6 +14,7 @@ from sandbox_supervisor._wire import digest, parse
 FOLDER = Path(__file__).parents[2] / "vectors"
 RESULTS = parse((FOLDER / "results.json").read_bytes())
 HINTS = parse((FOLDER / "hints.json").read_bytes())
+LIVE = parse((FOLDER / "live.json").read_bytes())
 FILES = parse((FOLDER / "files.json").read_bytes())
 
 
@@ -44,6 +45,24 @@ class Vectors(unittest.TestCase):
                 else:
                     found = verdict(verifier.verify, result, case["dispatch"], received)
                 self.assertEqual(found, (case["rule"], case["field"]))
+
+    def test_live_sandboxes(self):
+        verifier, records = Verifier(LIVE["keys"], manifest=LIVE["manifest"]), LIVE["records"]
+
+        def check(case):
+            chain = verifier.verify_opening(records[case["opening"]], LIVE["dispatch"])
+            known = case["command"]
+            received = known and {key: digest(known[key].encode()) for key in ("stdout", "stderr")}
+            for name in case["receipts"]:
+                chain.add(records[name], known and known["request"], received)
+            if case["result"]:
+                verifier.verify(records[case["result"]], LIVE["dispatch"])
+                chain.end(records[case["result"]])
+
+        self.assertGreater(len(LIVE["cases"]), 30)
+        for case in LIVE["cases"]:
+            with self.subTest(case["name"]):
+                self.assertEqual(verdict(check, case), (case["rule"], case["field"]))
 
     def test_every_field_must_be_there_with_its_type(self):
         verify, result = Verifier(RESULTS["keys"]).verify, json.loads(json.dumps(RESULTS["result"]))
