@@ -67,6 +67,11 @@ let
           default = false;
           description = "Whether `memfd_create` works. The loader can run what a memfd holds.";
         };
+        images = mkOption {
+          type = types.bool;
+          default = false;
+          description = "Whether a sandbox may start from an image in the place of `packages`.";
+        };
         browser = mkOption {
           type = types.nullOr types.str;
           default = null;

@@ -54,6 +54,17 @@ in
       ];
     inherit libraries;
   };
+  agent = {
+    packages =
+      tools
+      ++ compilers
+      ++ [
+        pkgs.gitMinimal
+        pkgs.nodejs
+        (pythonWith [ "pip" ])
+      ];
+    inherit libraries;
+  };
   # What `build` compiled names the compiler's own C and C++ libraries.
   judge.packages = tools ++ compilers ++ [ pkgs.python3 ];
   browser = {

@@ -66,6 +66,7 @@ in
       # Loaded at boot, in case `security.lockKernelModules` forbids it later.
       kernelModules = [
         "loop"
+        "overlay"
         "xfs"
       ];
     };

@@ -24,6 +24,16 @@ pub enum Step {
     RemoveCgroup,
     RemoveWorkspace,
     ReleaseQuota,
+    /// A layer or a state has been unpacked or copied, and still has its draft's name.
+    Draft,
+    /// A layer is in the index, and no image or snapshot has it yet.
+    Layer,
+    /// All layers of an image or a snapshot are on disk, and it is not yet in the index.
+    Publish,
+    /// An image or a snapshot has left the index, and its layers have not.
+    Forget,
+    /// Those layers have left the index too, and their files remain.
+    RemoveLayers,
 }
 
 #[cfg(feature = "enabled")]

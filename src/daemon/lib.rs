@@ -7,6 +7,7 @@ mod disk_rations;
 mod dispatcher;
 mod evidence;
 mod files;
+mod images;
 mod journal;
 mod listings;
 mod metrics;

@@ -9,7 +9,7 @@ use config::Config;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
-use policy::admission::Kind;
+use policy::admission::{Kind, RootKind};
 use policy::manifest::Handler;
 use protocol::wire::DEFAULT_PROFILE;
 use sandbox::Parked;
@@ -71,8 +71,8 @@ impl Pool {
     pub fn start(services: Arc<Services>, config: &Config, is_ready: bool) -> anyhow::Result<Arc<Self>> {
         let mut stock = Stock { is_halted: !is_ready, ..Stock::default() };
         if services.builder.host.assets.manifest.operations.contains_key(Handler::ExecArgv.name()) {
-            let kind =
-                Kind { profile: DEFAULT_PROFILE.to_owned(), handler: Handler::ExecArgv, probe: false, open: false };
+            let (profile, handler) = (DEFAULT_PROFILE.to_owned(), Handler::ExecArgv);
+            let kind = Kind { profile, handler, probe: false, open: false, root: RootKind::Bare };
             let floor = config.pool.min.min(config.pool.max);
             stock
                 .shelves
@@ -100,6 +100,9 @@ impl Pool {
     pub fn take(&self, kind: &Kind) -> (Option<Parked>, InUse<'_>) {
         let mut stock = self.stock.lock();
         stock.running += 1;
+        if kind.root == RootKind::Layered {
+            return (None, InUse(self));
+        }
         let empty = || Shelf { parked: VecDeque::new(), wanted: 0, floor: 0, last_used: Instant::now() };
         // What is always kept parked follows whether the latest caller allowed any program.
         let twin = stock.shelves.get_mut(&Kind { open: !kind.open, ..kind.clone() });

@@ -22,7 +22,7 @@ use serde_json::json;
 use server::Params;
 
 use super::registry::Known;
-use super::{Daemon, disk_admission, files, listings, to_json};
+use super::{Daemon, disk_admission, files, images, listings, to_json};
 
 const JSON: &str = "application/json";
 const CANCEL_BODY_MAX_BYTES: usize = 64 << 10;
@@ -43,7 +43,8 @@ pub fn router(daemon: &Arc<Daemon>) -> Router {
         .route(routes::MANIFEST, get(manifest))
         .route(routes::KEYS, get(async |State(daemon): Shared| Json(daemon.keys.clone())))
         .route(routes::OPENAPI, get(async || Json(protocol::wire::openapi())))
-        .route(routes::METRICS, get(render_metrics));
+        .route(routes::METRICS, get(render_metrics))
+        .merge(images::routes());
     server::with_fallbacks(
         own.with_state(Arc::clone(daemon))
             .merge(files::routes(Arc::clone(&daemon.services.store), Arc::clone(&daemon.results))),

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use controls::{Layer, without};
-use protocol::wire::{ApiError, Dispatch, Network, Reason, SandboxPath};
+use protocol::wire::{ApiError, Dispatch, Network, Operation, Reason, SandboxPath};
 
 use super::limits::ProfileLimits;
 use super::manifest::{Handler, Manifest, OperationEntry, PROBE_PATH, Profile, split_probe};
+use super::plan::own_root::TOOL_PATH;
 use super::{Root, egress};
 
 /// Why an operation did not end `ok`, and what to change. The message holds no host path.
@@ -31,6 +32,27 @@ pub struct Kind {
     pub probe: bool,
     /// Whether any program may start. Its mounts and its seccomp filter differ, and both are fixed at the build.
     pub open: bool,
+    pub root: RootKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum RootKind {
+    /// Read-only, with nothing but the runtime and the workspace.
+    Bare,
+    /// Writable, and the sandbox's own.
+    Own,
+    /// The same, over an image or a snapshot. It cannot be built ahead of time.
+    Layered,
+}
+
+impl RootKind {
+    fn of(operation: &Operation) -> Self {
+        match operation.setup() {
+            setup if setup.has_layers() => Self::Layered,
+            setup if setup.needs_own_root() || matches!(operation, Operation::OpenSandbox(_)) => Self::Own,
+            _ => Self::Bare,
+        }
+    }
 }
 
 /// A dispatch that policy allows, with its limits.
@@ -61,6 +83,11 @@ pub fn check_roots(manifest: &Manifest, dispatch: &Dispatch) -> Result<(), ApiEr
             format!("the manifest does not list `state` as writable for {op}"),
         ));
     }
+    let has_no_tmp = entry.is_some_and(|entry| !entry.writable.contains(&Root::Tmp));
+    if has_no_tmp && RootKind::of(&dispatch.operation) != RootKind::Bare {
+        let rule = format!("a root of its own lies in `tmp`, which the manifest does not list as writable for {op}");
+        return Err(ApiError::invalid("args", rule));
+    }
     Ok(())
 }
 
@@ -83,7 +110,9 @@ pub fn admit<'a>(
     })?;
     let allows_all = dispatch.operation.setup().allow_all;
     let open = allows_all && profile.approves_any_program();
-    let kind = Kind { profile: name.to_owned(), handler: entry.handler, probe, open };
+    let kind =
+        Kind { profile: name.to_owned(), handler: entry.handler, probe, open, root: RootKind::of(&dispatch.operation) };
+    dispatch.operation.setup().image.and_then(|_| images_not_permitted(&kind, profile)).map_or(Ok(()), Err)?;
     let program = program_of(dispatch, &kind, profile, allows_all)?;
     let expanded = approved(name);
     if !without(Layer::Admission) {
@@ -93,6 +122,21 @@ pub fn admit<'a>(
         check_egress(dispatch, name, profile)?;
     }
     Ok(Admitted { kind, limits: profile.limits.narrowed(dispatch, streamed), program, allows_all })
+}
+
+/// Why a sandbox of this kind cannot start from an image, if it cannot.
+pub fn images_not_permitted(kind: &Kind, profile: &Profile) -> Option<Verdict> {
+    let name = &kind.profile;
+    let message = if !profile.images {
+        format!("the profile {name} takes no images; choose one that does, such as `agent`, or set its `images`")
+    } else if !profile.approves_any_program() {
+        format!("an image brings its own programs, so the `executables` of the profile {name} must hold \"/...\"")
+    } else if !kind.open {
+        "an image brings its own programs, which no list can name; allow all (`allowAll`)".to_owned()
+    } else {
+        return None;
+    };
+    Some(Verdict::new(Reason::ImagesNotPermitted, message))
 }
 
 fn not_allowed(message: String) -> Verdict {
@@ -110,7 +154,8 @@ fn program_of(
         let message = || format!("{} starts no program, so allowedExecutables must be empty", kind.handler.name());
         return if listed.is_empty() { Ok(None) } else { Err(not_allowed(message())) };
     }
-    if kind.handler == Handler::OpenSandbox {
+    // Only the sandbox knows what its layers hold, so it looks the program up itself.
+    if kind.handler == Handler::OpenSandbox || (kind.root == RootKind::Layered && kind.open) {
         return Ok(None);
     }
     let wanted = match dispatch.operation.exec() {
@@ -137,8 +182,9 @@ fn check_approved(
     profile: &Profile,
     expanded: Option<&BTreeSet<SandboxPath>>,
 ) -> Result<(), Verdict> {
-    let is_probe = kind.probe && path.as_str() == PROBE_PATH;
-    if is_probe || profile.is_in_executable_root(path) || expanded.is_some_and(|all| all.contains(path)) {
+    let is_ours =
+        (kind.probe && path.as_str() == PROBE_PATH) || (kind.root != RootKind::Bare && path.as_str() == TOOL_PATH);
+    if is_ours || profile.is_in_executable_root(path) || expanded.is_some_and(|all| all.contains(path)) {
         return Ok(());
     }
     let folder = path.as_str().rsplit_once('/').map_or("", |(folder, _)| folder);

@@ -135,6 +135,9 @@ pub struct Profile {
     /// Whether `memfd_create` works. The loader can run what a memfd holds.
     #[serde(default)]
     pub memfd: bool,
+    /// Whether a sandbox may start from an image in the runtime's place.
+    #[serde(default)]
+    pub images: bool,
     #[serde(default)]
     pub environment: BTreeMap<String, String>,
     #[serde(default = "only_off")]

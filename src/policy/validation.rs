@@ -9,7 +9,7 @@ use super::mistake::{Mistake, require};
 use super::{Root, egress, forbidden};
 
 /// The supervisor makes these itself, so a runtime cannot put anything at or under them.
-const RESERVED_TARGETS: [&str; 7] = ["/dev", "/etc", "/proc", "/selftest", "/sys", "/tmp", "/workspace"];
+const RESERVED_TARGETS: [&str; 8] = ["/.sandbox", "/dev", "/etc", "/proc", "/selftest", "/sys", "/tmp", "/workspace"];
 
 pub fn validate(manifest: &Manifest) -> Result<(), Mistake> {
     for (name, entry) in &manifest.operations {

@@ -1,8 +1,11 @@
 //! The path of every route, as axum reads it. The servers, the client and the OpenAPI document all take it from here.
 
-use crate::wire::{OpId, OpKey, RunKey};
+use crate::wire::{ImageName, OpId, OpKey, OrgId, RunKey, SnapshotId};
 
 macro_rules! api {
+    (org $rest:literal) => {
+        concat!(api!("/orgs/{org}"), $rest)
+    };
     (sandbox $rest:literal) => {
         concat!(api!(run "/sandboxes/{id}"), $rest)
     };
@@ -45,6 +48,14 @@ pub const COMMAND: &str = api!(sandbox "/commands/{command}");
 pub const COMMAND_STDIN: &str = api!(sandbox "/commands/{command}/stdin");
 pub const COMMAND_CONTROL: &str = api!(sandbox "/commands/{command}/control");
 
+pub const TAKE_SNAPSHOT: &str = api!(sandbox "/snapshots");
+pub const STATE_COPY: &str = api!(run "/state-copy");
+pub const SNAPSHOTS: &str = api!(org "/snapshots");
+pub const SNAPSHOT: &str = api!(org "/snapshots/{snapshot}");
+pub const IMAGES: &str = api!(org "/images");
+pub const IMAGE: &str = api!(org "/images/{*name}");
+pub const LAYERS: &str = api!(org "/layers");
+
 /// A worker's own route, which a gateway calls to see where a new run lands.
 pub const HOST: &str = api!("/host");
 /// For a load balancer's checks. It needs no token, and says one word.
@@ -70,4 +81,16 @@ pub fn progress(op: &OpKey) -> String {
 
 pub fn cancel(id: &OpId) -> String {
     CANCEL.replace("{id}", id.as_str())
+}
+
+pub fn of_org(route: &str, org: &OrgId) -> String {
+    route.replace("{org}", org.as_str())
+}
+
+pub fn image(org: &OrgId, name: &ImageName) -> String {
+    of_org(IMAGE, org).replace("{*name}", name.as_str())
+}
+
+pub fn snapshot(org: &OrgId, id: &SnapshotId) -> String {
+    of_org(SNAPSHOT, org).replace("{snapshot}", id.as_str())
 }

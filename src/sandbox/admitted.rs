@@ -11,6 +11,7 @@ use policy::Root;
 use policy::admission::Verdict;
 use policy::limits::{ProfileLimits, Quota};
 use policy::plan::environment::{self, Environment};
+use policy::plan::own_root::{RootPlan, TOOL_FOLDER, USER};
 use protocol::wire::{Digest, Limits, Network, Observed, ProxyEvidence, Reason};
 
 use crate::blueprint::Blueprint;
@@ -132,11 +133,17 @@ impl Sandbox {
     pub(crate) fn environment(&self) -> Environment {
         let (host, profile) = (&self.resources.host, &self.blueprint.profile);
         let (runtime, size) = (&host.runtimes[&profile.runtime].runtime, host.machines.size(&self.limits));
-        let mut variables = environment::generate(runtime, profile, size, self.has_state);
+        let (mut variables, scripts) = match self.image() {
+            Some(image) => (environment::for_image(image, profile, size, self.home()), TOOL_FOLDER),
+            None => (environment::generate(runtime, profile, size, self.home()), "/etc"),
+        };
+        if self.blueprint.plan.layout.root == RootPlan::OnRuntime {
+            variables.entry("USER".to_owned()).or_insert_with(|| USER.to_owned());
+        }
         if controls::without(controls::Layer::Environment) {
             variables.extend(std::env::vars());
         }
-        environment::extend(&mut variables, self.resources.link.iter().flat_map(|link| link.environment()));
+        environment::extend(&mut variables, self.resources.link.iter().flat_map(|link| link.environment(scripts)));
         variables
     }
 

@@ -2,20 +2,21 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use policy::admission::Kind;
-use policy::manifest::{OperationEntry, Profile, SeccompProfile};
+use policy::admission::{Kind, RootKind};
+use policy::manifest::{OperationEntry, Profile};
 use policy::plan::mounts::Source;
-use policy::plan::seccomp::{self, Arch};
+use policy::plan::own_root::RootPlan;
+use policy::plan::seccomp::{self, Arch, Variant};
 use policy::plan::{Inputs, Plan, Tools};
-use protocol::wire::is_within;
+use protocol::wire::{Digest, is_within};
 
-use crate::host::Host;
 use crate::host::assets::Sealed;
 use crate::host::stamp::Stamp;
+use crate::host::{Host, tool};
 
 /// A runtime may mount hundreds of its folders, and none ever changes.
 const IMMUTABLE: &str = "/nix/store";
@@ -51,12 +52,14 @@ fn bound_paths(plan: &Plan) -> Vec<PathBuf> {
 pub struct Builder {
     pub host: Arc<Host>,
     blueprints: Mutex<HashMap<Kind, Arc<Blueprint>>>,
-    filters: Mutex<HashMap<(SeccompProfile, bool), Arc<Sealed>>>,
+    filters: Mutex<HashMap<Variant, Arc<Sealed>>>,
+    /// Known once the tool is installed.
+    tool: OnceLock<Digest>,
 }
 
 impl Builder {
     pub fn new(host: Arc<Host>) -> Self {
-        Self { host, blueprints: Mutex::default(), filters: Mutex::default() }
+        Self { host, blueprints: Mutex::default(), filters: Mutex::default(), tool: OnceLock::new() }
     }
 
     pub(crate) fn blueprint(&self, kind: &Kind) -> anyhow::Result<Arc<Blueprint>> {
@@ -64,23 +67,36 @@ impl Builder {
         if let Some(blueprint) = blueprints.get(kind) {
             return Ok(Arc::clone(blueprint));
         }
-        let manifest = &self.host.assets.manifest;
-        let entry = manifest.operations.get(kind.handler.name()).context("the manifest lacks the operation")?;
-        let profile = manifest.profiles.get(&kind.profile).context("the manifest lacks the profile")?;
-        let blueprint = Arc::new(self.draw(kind.clone(), entry.clone(), profile.clone())?);
+        let root = if kind.root == RootKind::Bare { RootPlan::Bare } else { RootPlan::OnRuntime };
+        let blueprint = Arc::new(self.draw_from_manifest(kind, root)?);
         Ok(Arc::clone(blueprints.entry(kind.clone()).or_insert(blueprint)))
     }
 
-    pub(crate) fn draw(&self, kind: Kind, entry: OperationEntry, profile: Profile) -> anyhow::Result<Blueprint> {
+    pub(crate) fn draw_from_manifest(&self, kind: &Kind, root: RootPlan) -> anyhow::Result<Blueprint> {
+        let manifest = &self.host.assets.manifest;
+        let entry = manifest.operations.get(kind.handler.name()).context("the manifest lacks the operation")?;
+        let profile = manifest.profiles.get(&kind.profile).context("the manifest lacks the profile")?;
+        self.draw(kind.clone(), entry.clone(), profile.clone(), root)
+    }
+
+    pub(crate) fn draw(
+        &self,
+        kind: Kind,
+        entry: OperationEntry,
+        profile: Profile,
+        root: RootPlan,
+    ) -> anyhow::Result<Blueprint> {
         let assets = &self.host.assets;
         let profile = if kind.open { profile.opened() } else { profile };
         let bwrap = assets.bwrap.as_ref().context("there is no bubblewrap")?;
-        let filter = self.filter(entry.seccomp, profile.memfd && entry.handler.spawns())?;
+        let memfd = profile.memfd && entry.handler.spawns();
+        let filter = self.filter(Variant { profile: entry.seccomp, memfd, fakes_owners: root.is_image() })?;
         let tools = Tools {
             bwrap_path: bwrap.path.clone(),
             bwrap: bwrap.hash.clone(),
             sandbox_init: assets.sandbox_init.hash.clone(),
             capability_shell: assets.capability_shell.hash.clone(),
+            tool: root.is_own().then(|| self.tool()).transpose()?,
             seccomp: filter.hash.clone(),
             manifest: assets.manifest.hash.clone(),
         };
@@ -94,18 +110,26 @@ impl Builder {
             tools: &tools,
             probe: kind.probe,
             open: kind.open,
+            root,
         });
         Ok(Blueprint { bound_paths: bound_paths(&plan), kind, profile, plan, filter })
     }
 
-    fn filter(&self, profile: SeccompProfile, memfd: bool) -> anyhow::Result<Arc<Sealed>> {
+    fn tool(&self) -> anyhow::Result<Digest> {
+        if self.tool.get().is_none() {
+            tool::install(&self.host.root.runs()).context("cannot install the tool")?;
+        }
+        Ok(self.tool.get_or_init(|| Digest::of(build_info::TOOL)).clone())
+    }
+
+    fn filter(&self, variant: Variant) -> anyhow::Result<Arc<Sealed>> {
         let mut filters = self.filters.lock();
-        if let Some(filter) = filters.get(&(profile, memfd)) {
+        if let Some(filter) = filters.get(&variant) {
             return Ok(Arc::clone(filter));
         }
         let arch = Arch::native().context("there is no seccomp filter for this architecture")?;
-        let program = seccomp::compile(&self.host.assets.syscalls, profile, memfd, arch)?;
+        let program = seccomp::compile(&self.host.assets.syscalls, variant, arch)?;
         let filter = Arc::new(Sealed::new("seccomp", &program)?);
-        Ok(Arc::clone(filters.entry((profile, memfd)).or_insert(filter)))
+        Ok(Arc::clone(filters.entry(variant).or_insert(filter)))
     }
 }

@@ -15,12 +15,12 @@ use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, getrlimit};
 use policy::admission::Kind;
 use policy::plan::bwrap::{Word, descriptor};
+use policy::plan::own_root::{Base, RootPlan};
 use protocol::wire::Observed;
 use sys::mounts;
 use sys::process::{Process, wait_for};
 use sys::spawn::Launch;
 
-use crate::Sandbox;
 use crate::blueprint::{Blueprint, Builder};
 use crate::command::{Pipes, from_sandbox};
 use crate::confine::Rules;
@@ -28,9 +28,11 @@ use crate::gate::{Gate, Report};
 use crate::host::brake::Brake;
 use crate::host::cgroup::{Cgroup, CgroupLimits};
 use crate::host::stamp::Stamp;
+use crate::host::tool;
 use crate::observe::View;
 use crate::resources::{Resources, TornDown};
 use crate::usage::{Baseline, Monitor, QuotaWatch};
+use crate::{Sandbox, own_root};
 
 const COMPLAINT_MAX_BYTES: u64 = 2048;
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -82,12 +84,31 @@ impl Parked {
 impl Builder {
     pub fn build(&self, kind: &Kind) -> Result<Parked, Unbuilt> {
         let blueprint = self.blueprint(kind).map_err(|error| Unbuilt { error, torn_down: None })?;
-        self.build_from(blueprint)
+        self.build_from(blueprint, None)
     }
 
-    pub(crate) fn build_from(&self, blueprint: Arc<Blueprint>) -> Result<Parked, Unbuilt> {
+    /// Builds one whose root starts as an image or a snapshot. `hold` keeps that from being removed.
+    pub fn build_on(&self, kind: &Kind, base: Arc<Base>, hold: Box<dyn Send + Sync>) -> Result<Parked, Unbuilt> {
+        let blueprint = match base.plan() {
+            RootPlan::OnRuntime => self.blueprint(kind),
+            // An image may name any user, so these are not kept.
+            root => self.draw_from_manifest(kind, root).map(Arc::new),
+        };
+        let mut parked = self.build_from(blueprint.map_err(|error| Unbuilt { error, torn_down: None })?, Some(base))?;
+        parked.sandbox.resources.extras.holds.push(hold);
+        Ok(parked)
+    }
+
+    /// Builds one with no program but the tool.
+    pub fn build_empty(&self, kind: &Kind) -> Result<Parked, Unbuilt> {
+        let blueprint = self.draw_from_manifest(kind, RootPlan::OnImage { uid: 0, gid: 0 });
+        self.build_from(Arc::new(blueprint.map_err(|error| Unbuilt { error, torn_down: None })?), None)
+    }
+
+    pub(crate) fn build_from(&self, blueprint: Arc<Blueprint>, base: Option<Arc<Base>>) -> Result<Parked, Unbuilt> {
         let mut resources =
             Resources::new(Arc::clone(&self.host)).map_err(|error| Unbuilt { error, torn_down: None })?;
+        resources.extras.base = base;
         let stamps = blueprint.stamps();
         let Started { gate, view, pipes, rules, observed, baseline } =
             match acquire(&mut resources, &blueprint).and_then(|()| start(&mut resources, &blueprint)) {
@@ -124,6 +145,9 @@ fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<(
         resources.workspace.limit(quotas, uid, limits).context("cannot set the quotas")?;
     }
     checkpoint(Step::Quota)?;
+    if blueprint.plan.layout.root.is_own() {
+        own_root::prepare(resources, &blueprint.plan.layout).context("cannot make the root")?;
+    }
     if let Some(branch) = &host.cgroups {
         let cgroup = Cgroup::create(branch, resources.name()).context("cannot make the cgroup")?;
         let cgroup = resources.cgroup.insert(cgroup);
@@ -138,8 +162,11 @@ fn start(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<Sta
     // bubblewrap keeps its own streams open to the end, so the payload gets others, with GO.
     let (complaints, their_streams) = from_sandbox(None)?;
     let first_descriptors = std::iter::repeat_n(Arc::new(their_streams), 3).chain([Arc::new(their_gate)]);
-    let launch = describe(resources, blueprint, first_descriptors)?;
-    resources.bwrap = Some(Arc::new(resources.host.spawner.spawn(launch).context("cannot start bubblewrap")?));
+    let overlay = own_root::root_overlay(resources)?;
+    let explain = if overlay.is_some() { own_root::explain } else { anyhow::Error::from };
+    let started =
+        resources.host.spawner.spawn(Launch { overlay, ..describe(resources, blueprint, first_descriptors)? });
+    resources.bwrap = Some(Arc::new(started.map_err(explain).context("cannot start bubblewrap")?));
 
     let pid = match gate.expect() {
         Ok((Report::Hello, pid)) => pid,
@@ -172,7 +199,7 @@ fn start(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<Sta
     let (Report::Ready { confined }, sender) = gate.expect()? else { bail!("the shell did not report READY") };
     ensure!(sender == pid, "READY came from another process");
     ensure!(confined == ruleset.is_some(), "sandbox-init did not apply its Landlock ruleset");
-    let observed = view.verify(resources, &plan.layout.mounts).context("the sandbox differs from its plan")?;
+    let observed = view.verify(resources, &plan.layout).context("the sandbox differs from its plan")?;
     if let Some(cgroup) = &resources.cgroup {
         cgroup.limit_rates(&CgroupLimits::planned(&blueprint.profile.limits, host.io_device))?;
     }
@@ -193,6 +220,8 @@ fn describe(
             Word::Text(text) => text.into(),
             Word::Etc => host.runtimes[&blueprint.profile.runtime].etc.clone(),
             Word::Machine => resources.machine.as_ref().context("there is no /sys to bind")?.path().to_owned(),
+            Word::OwnRoot => own_root::path(resources),
+            Word::Tool => tool::folder(&host.root.runs()),
             Word::Root(root) => resources.workspace.parked_path(&host.workspaces, *root),
         };
         Ok(CString::new(path.into_os_string().into_vec())?)
@@ -212,6 +241,7 @@ fn describe(
         descriptors,
         cgroup: resources.cgroup.as_ref().map(|cgroup| Arc::clone(&cgroup.folder)),
         uid: resources.uid,
+        overlay: None,
         limits: vec![
             at_most(Resource::RLIMIT_CORE, 1)?,
             at_most(Resource::RLIMIT_NOFILE, limits.open_files_max)?,

@@ -11,8 +11,7 @@ use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sys::stat::{Mode, fstat, fstatat};
-use policy::SANDBOX_ID;
-use policy::plan::mounts::{self, Mount};
+use policy::plan::mounts::{self, Layout, Mount};
 use protocol::wire::Observed;
 use sys::process::Process;
 
@@ -94,12 +93,12 @@ impl View {
         mounts::verify(planned, &self.read("mountinfo")?).map_err(anyhow::Error::msg)
     }
 
-    pub fn verify(&self, resources: &Resources, mounts: &[Mount]) -> anyhow::Result<Observed> {
+    pub fn verify(&self, resources: &Resources, layout: &Layout) -> anyhow::Result<Observed> {
         let status = self.read("status")?;
         let held = ["CapInh", "CapPrm", "CapEff", "CapAmb"].map(|set| (set, field(&status, set)));
         let held = held.into_iter().filter(|(_, mask)| u64::from_str_radix(mask, 16) != Ok(0));
         let observed = Observed {
-            host_uid: self.verify_identity(&status, resources.uid)?,
+            host_uid: self.verify_identity(&status, resources.uid, layout.root.ids())?,
             no_new_privs: field(&status, "NoNewPrivs") == "1",
             capabilities: held.map(|(set, mask)| format!("{set}={mask}")).collect(),
             seccomp_mode: field(&status, "Seccomp").parse().context("the kernel reports no seccomp mode")?,
@@ -114,21 +113,21 @@ impl View {
         ensure!(observed.seccomp_mode == SECCOMP_FILTER_MODE && has_own_filter, "it has no seccomp filter of its own");
         ensure!(field(&status, "NSpid").ends_with("\t1"), "the shell is not pid 1");
         ensure!(self.limit("Max core file size")?.iter().all(|limit| *limit <= 1), "it may dump core");
-        self.verify_mounts(mounts)?;
+        self.verify_mounts(&layout.mounts)?;
         self.verify_process(resources)?;
         Ok(observed)
     }
 
     /// Returns its uid on the host.
-    fn verify_identity(&self, status: &str, planned: Option<u32>) -> anyhow::Result<u32> {
+    fn verify_identity(&self, status: &str, planned: Option<u32>, inside: [u32; 2]) -> anyhow::Result<u32> {
         let uid = planned.unwrap_or_else(|| nix::unistd::getuid().as_raw());
         let gid = planned.unwrap_or_else(|| nix::unistd::getgid().as_raw());
-        for (name, map, id) in [("Uid", "uid_map", uid), ("Gid", "gid_map", gid)] {
+        for (name, map, inner, id) in [("Uid", "uid_map", inside[0], uid), ("Gid", "gid_map", inside[1], gid)] {
             let numbers =
                 |text: &str| text.split_whitespace().map(|number| number.parse().ok()).collect::<Option<Vec<u32>>>();
             let (ids, map) = (field(status, name), self.read(map)?);
             ensure!(numbers(ids) == Some(vec![id; 4]), "its {name} is {ids:?}, not {id}");
-            let is_mapped = numbers(&map) == Some(vec![SANDBOX_ID, id, 1]) || controls::any_layer_is_away();
+            let is_mapped = numbers(&map) == Some(vec![inner, id, 1]) || controls::any_layer_is_away();
             ensure!(is_mapped, "its {name} map is {map:?}");
         }
         ensure!(planned.is_none() || field(status, "Groups").is_empty(), "it has supplementary groups");

@@ -15,6 +15,7 @@ use crate::host::machine::Machine;
 use crate::host::network::Link;
 use crate::host::slots::Slot;
 use crate::host::workspace::Workspace;
+use crate::own_root::Extras;
 
 /// After this long a dying process is taken to be waiting for its own throttled writes.
 const PROMPT_DEATH: Duration = Duration::from_millis(20);
@@ -32,6 +33,7 @@ pub struct Resources {
     pub bwrap: Option<Arc<Process>>,
     pub shell: Option<Arc<Process>>,
     pub link: Option<Link>,
+    pub extras: Extras,
     cleanup: Cleanup,
 }
 
@@ -69,6 +71,7 @@ impl Resources {
             bwrap: None,
             shell: None,
             link: None,
+            extras: Extras::default(),
             cleanup,
         })
     }
@@ -138,6 +141,7 @@ impl Resources {
             ensure!(self.workspace.await_released(quotas)?, "their usage does not reach zero");
             Ok(())
         });
+        self.extras = Extras::default();
         let torn_down = TornDown { cleanup: self.cleanup, link_removed, egress };
         if let Some(slot) = self.slot.take().filter(|_| torn_down.is_complete()) {
             host.slots.give_back(slot);

@@ -1,9 +1,9 @@
 //! How a run's lasting folder gets into a sandbox that has been built.
 
-use std::ffi::CString;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Context;
+use nix::fcntl::OFlag;
 use policy::Root;
 use policy::plan::access::Access;
 use policy::plan::mounts::Mount;
@@ -15,14 +15,14 @@ use crate::Sandbox;
 pub fn attach(sandbox: &mut Sandbox, folder: BorrowedFd<'_>) -> anyhow::Result<()> {
     let (view, blueprint) = (&sandbox.view, &sandbox.blueprint);
     let mount = Mount::root(Root::State, blueprint.profile.runs_from(Root::State));
-    // Without a uid of its own the operation has the daemon's, which owns the folder.
-    let mapping = sandbox.resources.uid.map(|_| view.namespace("user")).transpose()?;
-    let (namespace, target) = (view.namespace("mnt")?, CString::new(mount.target.as_str())?);
-    mounts::attach(namespace.as_fd(), folder, &target, mapping.as_ref().map(AsFd::as_fd), mount.noexec)
+    let (mapping, options) = (sandbox.owner_mapping()?, mounts::Options { writable: true, noexec: mount.noexec });
+    let (namespace, target) = (view.namespace("mnt")?, view.find(&mount.target, OFlag::O_PATH)?);
+    mounts::attach(namespace.as_fd(), folder, target.as_fd(), mapping.as_ref().map(AsFd::as_fd), options)
         .context("cannot mount the state")?;
     if let Some(rules) = &mut sandbox.rules {
         let granted = [Some(Access::Write), (!mount.noexec).then_some(Access::Execute)];
         granted.into_iter().flatten().try_for_each(|access| rules.grant_path(view, &mount.target, access))?;
     }
-    view.verify_mounts(&[&blueprint.plan.layout.mounts[..], &[mount]].concat())
+    sandbox.resources.extras.mounts.push(mount);
+    sandbox.verify_mounts()
 }

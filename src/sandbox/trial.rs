@@ -10,9 +10,10 @@ use anyhow::{Context, ensure};
 use nix::errno::Errno;
 use nix::poll::PollFlags;
 use policy::Root;
-use policy::admission::Kind;
+use policy::admission::{Kind, RootKind};
 use policy::limits::{BYTE_LIMIT_STEP, ProfileLimits};
 use policy::manifest::{Handler, OperationEntry, Profile, SeccompProfile};
+use policy::plan::own_root::RootPlan;
 use protocol::wire::{Check, DEFAULT_PROFILE, Network};
 use sys::process::wait_for;
 
@@ -66,9 +67,9 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<(Errno, bool)>> {
     };
     let limits = ProfileLimits { workspace_output_max_bytes: BYTE_LIMIT_STEP, ..ProfileLimits::default() };
     let default = builder.host.assets.manifest.profile(DEFAULT_PROFILE).context("there is no default profile")?;
-    let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false, open: false };
-    let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() })?);
-    let admitted = builder.build_from(blueprint).and_then(|parked| parked.admit(limits, false, None));
+    let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false, open: false, root: RootKind::Bare };
+    let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() }, RootPlan::Bare)?);
+    let admitted = builder.build_from(blueprint, None).and_then(|parked| parked.admit(limits, false, None));
     let (mut sandbox, _) = admitted.map_err(|unbuilt| unbuilt.error)?;
     let pipes = sandbox.pipes.take().context("the sandbox has no pipes")?;
 

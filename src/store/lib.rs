@@ -1,4 +1,4 @@
-//! What lasts between operations: each run's artifacts and its state. Every call blocks.
+//! What lasts between operations: each run's artifacts and its state, and images and snapshots. Every call blocks.
 
 mod batch;
 mod blobs;
@@ -14,11 +14,13 @@ mod pins;
 mod readers;
 mod removal;
 mod room;
+mod roots;
 mod skipped;
 mod space;
 mod state;
 mod state_files;
 mod state_list;
+mod state_sharing;
 mod state_sizes;
 mod state_usage;
 #[cfg(test)]
@@ -44,12 +46,14 @@ pub use error::StoreError;
 use index::{Holding, Index, Queries, Span, integer};
 pub use inputs::Shown;
 pub use item::{Content, Item, Upload};
-use protocol::wire::{Artifact, ArtifactPath, RunKey, RunUsage};
+use protocol::wire::{Artifact, ArtifactPath, OpId, RunKey, RunUsage};
 use readers::Readers;
+pub use roots::{Captured, Draft, HeldBase, Pins};
 pub use skipped::SkippedList;
 pub use space::Space;
 use state::States;
 pub use state::{DataDisk, StateLease};
+pub use state_sharing::{SharedState, StateDraft};
 use tokio::sync::Notify;
 pub use users::Hold;
 use users::Users;
@@ -63,6 +67,7 @@ pub struct Store {
     index: Arc<Index>,
     blobs: Arc<Blobs>,
     states: Arc<States>,
+    layers: Arc<roots::Layers>,
     limits: StoreLimits,
     readers: Readers,
     users: Arc<Users>,
@@ -78,13 +83,15 @@ pub struct Cursor {
     run: RunKey,
     /// The last is next.
     spans: Vec<Span>,
+    /// Also lists what is staged for this operation.
+    pub staged_for: Option<OpId>,
 }
 
 impl Cursor {
     /// Starts at the entry `path` and goes through all under it, or through the whole run.
     pub fn new(run: &RunKey, path: Option<&ArtifactPath>) -> Self {
         let narrowed = path.map(|path| vec![Span::under(path.as_str()), Span::at(path.as_str())]);
-        Self { run: run.clone(), spans: narrowed.unwrap_or_else(|| vec![Span::all()]) }
+        Self { run: run.clone(), spans: narrowed.unwrap_or_else(|| vec![Span::all()]), staged_for: None }
     }
 }
 
@@ -102,6 +109,7 @@ impl Store {
                 blob.indexed =
                     index.read().one("SELECT 1 FROM artifacts WHERE blob = ?", [blob.id], integer)?.is_some();
             }
+            let layers = roots::Layers::open(dir.join("layers"), index.clone(), &disk)?;
             nix::unistd::fsync(top)?;
             let users = Arc::<Users>::default();
             let states = Arc::new(States::open(state_dir, index.clone(), users.clone(), disk)?);
@@ -110,6 +118,7 @@ impl Store {
                 index,
                 blobs,
                 states,
+                layers,
                 limits,
                 readers,
                 users,
@@ -157,12 +166,12 @@ impl Store {
         Ok((held, index::find(&index, held.id, path.as_str())?))
     }
 
-    /// The next entries, in order; none at the end. What is staged is not listed.
+    /// The next entries, in order; none at the end. What is staged is listed only if the cursor asks.
     pub fn list(&self, cursor: &mut Cursor) -> Result<Vec<Item>, StoreError> {
         let index = self.index.read();
         let held = index::holding(&index, &index::run_name(&cursor.run))?.unwrap_or_default();
         while let Some(span) = cursor.spans.last_mut() {
-            let page = index::page(&index, held.id, span, None)?;
+            let page = index::page(&index, held.id, span, cursor.staged_for.as_ref())?;
             if let Some(last) = page.last() {
                 span.skip_past(last.item.path().as_str());
                 return Ok(page.into_iter().map(|stored| stored.item).collect());

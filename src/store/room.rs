@@ -51,8 +51,9 @@ impl Store {
         let artifacts = self.index.read().one(sql, [org.as_str()], usage)?.unwrap_or_default();
         let (states, in_states) = self.states.total(Some(org))?;
         let arriving = self.arriving.lock().get(org).copied().unwrap_or(0);
-        let files = artifacts.files + in_states.files + states;
-        let stored = artifacts.bytes + in_states.bytes + files * space.file_bytes;
+        let in_roots = self.in_roots_of(org)?;
+        let files = artifacts.files + in_states.files + states + in_roots.files;
+        let stored = artifacts.bytes + in_states.bytes + in_roots.bytes + files * space.file_bytes;
         // What it holds open beyond what it stores has been deleted, and still takes room.
         Ok(stored.max(self.pins.bytes_of(org)) + arriving)
     }
@@ -88,7 +89,7 @@ impl Store {
         }
         StoreError::Full(
             "the org's share of the host's data disk is used up (store.orgPercent); delete runs, which \
-             `sandbox-supervisor runs` lists"
+             `sandbox-supervisor runs` lists, or images and snapshots"
                 .into(),
         )
     }
@@ -116,7 +117,7 @@ impl Store {
         }
         let mut orgs: Vec<String> =
             self.index.read().all("SELECT org FROM totals WHERE files > 0", [], |row| row.get(0))?;
-        orgs.extend(self.states.orgs()?);
+        orgs.extend(self.states.orgs()?.into_iter().chain(self.orgs_with_roots()?));
         for org in orgs.into_iter().filter_map(|org| OrgId::try_from(org).ok()) {
             let held = self.held_by(&org, space)?;
             if space.room_beside(held) < (held.min(space.size) / 3).cast_signed() {

@@ -31,7 +31,7 @@ pub struct DataDisk {
 }
 
 pub(super) struct States {
-    top: OwnedFd,
+    pub top: OwnedFd,
     pub index: Arc<Index>,
     pub sizes: Sizes,
     pub disk: DataDisk,
@@ -62,6 +62,15 @@ impl States {
         self.index.read().one("SELECT is_deleted, max_bytes, max_files FROM states WHERE name = ?", [name], |row| {
             Ok(Recorded { is_deleted: row.get(0)?, quota: Quota { bytes: count(row, 1)?, files: count(row, 2)? } })
         })
+    }
+
+    /// A state's folder and quota, whoever holds it.
+    pub fn peek(&self, name: &str) -> Result<Option<(OwnedFd, Quota)>, StoreError> {
+        let Some(Recorded { is_deleted: false, quota }) = self.row(name)? else { return Ok(None) };
+        match tree::open_folder(self.top.as_fd(), OsStr::new(&folder_name(name)), Modes::Override) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            folder => Ok(Some((folder?, quota))),
+        }
     }
 
     pub fn usage(&self, name: &str) -> Result<RunUsage, StoreError> {

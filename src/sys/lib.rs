@@ -6,11 +6,13 @@ pub mod kernel;
 pub mod loop_device;
 pub mod memory;
 pub mod mounts;
+pub mod overlay;
 pub mod process;
 pub mod quota;
 pub mod spawn;
 pub mod tree;
 mod vfork;
+pub mod xattr;
 pub mod xfs;
 
 use std::io;

@@ -8,6 +8,7 @@ use std::process::{Command, Output, Stdio};
 use std::sync::Arc;
 use std::{io, ptr};
 
+use super::overlay::Overlay;
 use super::process::Process;
 use super::vfork::{self, Failure, call};
 
@@ -21,6 +22,8 @@ pub struct Launch {
     pub descriptors: Vec<Arc<OwnedFd>>,
     pub cgroup: Option<Arc<OwnedFd>>,
     pub uid: Option<u32>,
+    /// Mounted first, in namespaces that the program then starts in. It has the same uid.
+    pub overlay: Option<Overlay>,
     /// The soft and the hard limit of each.
     pub limits: Vec<(nix::sys::resource::Resource, [u64; 2])>,
 }
@@ -43,6 +46,9 @@ impl Launch {
         // SAFETY: each pointer is to a live value of the size that its call reads. The child has its own
         // table of descriptors and of signal handlers.
         unsafe {
+            if let Some(overlay) = &self.overlay {
+                overlay.mount()?;
+            }
             // A source may have a number that another must take, so those move out of the way first.
             for source in sources.iter_mut().filter(|source| (**source as usize) <= count) {
                 *source =
@@ -57,7 +63,7 @@ impl Launch {
             }
             // A terminal's Ctrl-C is for the daemon, which drains.
             call!("start a session", libc::SYS_setsid);
-            if let Some(uid) = self.uid {
+            if let (Some(uid), None) = (self.uid, &self.overlay) {
                 vfork::become_user(uid)?;
             }
             // An ignored signal, such as Rust's SIGPIPE, would stay ignored in the payload.

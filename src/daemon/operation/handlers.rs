@@ -50,7 +50,7 @@ pub fn command<'a>(
         }
         Operation::ExecArgv(args) => {
             let mut go = in_output(args.argv.clone());
-            go.cwd = args.cwd.as_ref().map_or(go.cwd, ToString::to_string);
+            go.cwd = args.cwd.as_ref().map_or(sandbox.default_cwd(), |cwd| cwd.as_str()).to_owned();
             let stdin = match inputs.stdin.take() {
                 Some(file) => Stdin::File(file),
                 None => decoded(args.stdin.as_deref().unwrap_or(""), args.stdin_encoding)?,

@@ -4,6 +4,7 @@ mod browser;
 mod collect;
 mod handlers;
 mod inputs;
+mod root;
 mod timeout;
 mod verdicts;
 
@@ -26,6 +27,7 @@ use store::{StateLease, Store};
 use self::collect::Collected;
 use self::handlers::Findings;
 use self::inputs::Inputs;
+pub use self::verdicts::of_error as verdict_of;
 use crate::disk_rations::{DiskRation, DiskRations};
 use crate::evidence::{Launched, Outcome};
 use crate::metrics::{Phase, Timings};
@@ -73,7 +75,7 @@ pub fn operate(
     // The payload is starting, and these need not delay it.
     let (profile_hash, inputs_hash) = (sandbox.profile_hash(job.admitted.allows_all), inputs.hash());
     let (seccomp_hash, observed) = (sandbox.seccomp_hash().clone(), sandbox.observed.clone());
-    let (network, proxy) = (sandbox.network(), sandbox.proxy());
+    let (network, proxy, extensions) = (sandbox.network(), sandbox.proxy(), sandbox.root_extensions());
     timings.finished(Phase::Gate);
 
     let end = running.watch(&mut sandbox, &job.handle, &job.booking);
@@ -86,7 +88,7 @@ pub fn operate(
     let (landlock, at, duration) = (ended.landlock.clone(), ended.started_at, ended.duration);
     let launched =
         Launched { profile_hash, seccomp_hash, inputs_hash, network, proxy, limits, landlock, observed, at, duration };
-    let mut outcome = Outcome { launched: Some(launched), ..Outcome::default() };
+    let mut outcome = Outcome { launched: Some(launched), extensions, ..Outcome::default() };
     outcome.count("killedProcesses", if ended.was_outlived { killed_processes } else { 0 });
     let streams = account(job, ended, spent, ration.as_ref(), &mut outcome);
     let collected = Collected::gather(&services.store, job, &resources, streams, &mut outcome);
@@ -105,7 +107,7 @@ pub fn operate(
     (outcome, Some(resources))
 }
 
-/// A sandbox with the job's limits, and with the run's state if the job wants it.
+/// A sandbox with the job's limits, root and mounts, and with the run's state if the job wants it.
 fn obtain(
     services: &Services,
     job: &Job,
@@ -117,9 +119,13 @@ fn obtain(
     let admit = || services.store.admit_state(&dispatch.run_key());
     let state = job.state.as_ref().map(|lease| admit().and_then(|()| lease.open(quota))).transpose();
     let state = state.map_err(|error| Unbuilt { error: error.into(), torn_down: None })?;
-    let parked = parked.map_or_else(|| services.builder.build(&job.admitted.kind), Ok)?;
+    let parked = root::build(services, job, parked)?;
     timings.finished(Phase::Build);
-    parked.admit(limits, dispatch.operation.setup().limits.stack_bytes.is_some(), state)
+    let (mut sandbox, limits) = parked.admit(limits, dispatch.operation.setup().limits.stack_bytes.is_some(), state)?;
+    match root::furnish(&services.store, dispatch, &mut sandbox) {
+        Ok(()) => Ok((sandbox, limits)),
+        Err(error) => Err(Unbuilt { error, torn_down: Some(sandbox.tear_down()) }),
+    }
 }
 
 /// An error may be a `Verdict` or a `StoreError`. After one, no payload has run.

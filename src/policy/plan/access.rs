@@ -6,6 +6,7 @@ use protocol::wire::is_within;
 
 use super::Inputs;
 use super::mounts::{Layout, PROBE_FOLDER, SHARED_MEMORY, Source, TMP};
+use super::own_root::TOOL_PATH;
 use crate::{Root, WORKSPACE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -43,6 +44,11 @@ impl Grants {
             grant("/proc", Access::Use),
             grant(SHARED_MEMORY, Access::Write),
         ];
+        if layout.root.is_own() && inputs.open {
+            let all =
+                [grant("/", Access::Execute), grant("/", Access::Write)].into_iter().chain(both).collect::<Vec<_>>();
+            return Self { sandbox: all.clone(), payload: all, closed: Vec::new() };
+        }
         // The run's state is attached after this layer is applied, so it grants the folder around the roots.
         let mut sandbox = vec![grant("/", Access::Execute), grant(WORKSPACE, Access::Write)];
         let mut payload = Vec::new();
@@ -51,6 +57,14 @@ impl Grants {
             sandbox.extend((mount.target == TMP).then(|| grant(TMP, Access::Write)));
             payload.extend(mount.writable.then(|| grant(&mount.target, Access::Write)));
             payload.extend((!mount.noexec).then(|| grant(&mount.target, Access::Execute)));
+        }
+        if layout.root.is_own() {
+            sandbox.push(grant("/", Access::Write));
+            payload.push(grant(TOOL_PATH, Access::Execute));
+            for folder in layout.scratch_folders() {
+                payload.push(grant(folder, Access::Write));
+                payload.extend(inputs.profile.runs_from(Root::Tmp).then(|| grant(folder, Access::Execute)));
+            }
         }
         sandbox.extend(both.clone());
         payload.extend(both);

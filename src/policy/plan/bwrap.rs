@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::mounts::{Layout, Source};
-use crate::{Root, SANDBOX_ID};
+use super::mounts::{Layout, PROBE_MOUNT, Source};
+use crate::Root;
 
 pub const HOSTNAME: &str = "sandbox";
 
@@ -25,6 +25,10 @@ pub enum Word {
     Machine,
     /// The host folder of one of the operation's roots.
     Root(Root),
+    /// Where the sandbox's own root is.
+    OwnRoot,
+    /// The host folder that becomes `/.sandbox`.
+    Tool,
 }
 
 impl fmt::Display for Word {
@@ -33,6 +37,8 @@ impl fmt::Display for Word {
             Self::Text(text) => formatter.write_str(text),
             Self::Etc => formatter.write_str("<etc>"),
             Self::Machine => formatter.write_str("<machine>"),
+            Self::OwnRoot => formatter.write_str("<root>"),
+            Self::Tool => formatter.write_str("<tool>"),
             Self::Root(root) => write!(formatter, "<{}>", root.name()),
         }
     }
@@ -62,12 +68,12 @@ const ISOLATION: [&str; 11] = [
 pub fn argv(layout: &Layout) -> Vec<Word> {
     let mut argv = Vec::new();
     let text = |argv: &mut Vec<Word>, words: &[&str]| argv.extend(words.iter().copied().map(Word::from));
-    let id = SANDBOX_ID.to_string();
+    let ([uid, gid], is_bare) = (layout.root.ids().map(|id| id.to_string()), !layout.root.is_own());
     text(&mut argv, &["bwrap"]);
     text(&mut argv, &ISOLATION);
-    text(&mut argv, &["--cap-drop", "ALL", "--uid", &id, "--gid", &id, "--hostname", HOSTNAME]);
+    text(&mut argv, &["--cap-drop", "ALL", "--uid", &uid, "--gid", &gid, "--hostname", HOSTNAME]);
     text(&mut argv, &["--seccomp", &descriptor::SECCOMP.to_string()]);
-    for folder in &layout.folders {
+    for folder in layout.folders.iter().filter(|_| is_bare) {
         text(&mut argv, &["--dir", folder]);
     }
     for mount in &layout.mounts {
@@ -77,20 +83,26 @@ pub fn argv(layout: &Layout) -> Vec<Word> {
             Source::Etc => argv.extend([bind, Word::Etc]),
             Source::Machine => argv.extend([bind, Word::Machine]),
             Source::Root(root) => argv.extend([bind, Word::Root(*root)]),
+            Source::OwnRoot => argv.extend([bind, Word::OwnRoot]),
+            Source::Tool => argv.extend([bind, Word::Tool]),
             Source::Proc => text(&mut argv, &["--proc"]),
-            Source::Sysctls | Source::Alias(_) => continue,
+            Source::Sysctls | Source::Alias(_) | Source::Shown => continue,
             Source::Devices => text(&mut argv, &["--dev"]),
             Source::Memory { max_bytes } => text(&mut argv, &["--size", &max_bytes.to_string(), "--tmpfs"]),
         }
         text(&mut argv, &[&mount.target]);
     }
-    for (path, target) in &layout.symlinks {
+    for (path, target) in layout.symlinks.iter().filter(|_| is_bare) {
         text(&mut argv, &["--symlink", target, path]);
     }
     for (index, path) in layout.probe_copies.iter().enumerate() {
         text(&mut argv, &["--perms", "0555", "--file", &(descriptor::FIRST_FILE + index).to_string(), path]);
     }
-    text(&mut argv, &["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]);
+    let around_probe = (!layout.probe_copies.is_empty()).then_some(PROBE_MOUNT);
+    for filled in ["/dev"].into_iter().chain(if is_bare { Some("/") } else { around_probe }) {
+        text(&mut argv, &["--remount-ro", filled]);
+    }
+    text(&mut argv, &["--chdir", "/"]);
     text(&mut argv, &["--", &format!("/proc/self/fd/{}", descriptor::INIT)]);
     argv
 }

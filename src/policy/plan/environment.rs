@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use super::machine::Size;
 use super::mounts::TMP;
+use super::own_root::{APT_CONFIG, ImageSettings, TOOL_FOLDER};
 use crate::manifest::{Profile, Runtime};
 
 pub type Environment = BTreeMap<String, String>;
 
 pub const STATE_HOME: &str = "/workspace/state/.home";
+const IMAGE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What a JVM needs besides its heap.
 const JAVA_OWN_MIB: u64 = 96;
 /// For runtimes that count the CPUs which they may be scheduled on. Those are all of the host's.
@@ -23,9 +25,7 @@ const THREAD_HINTS: [&str; 6] = [
 /// These are lists of options, to which each source adds.
 const OPTION_LISTS: [&str; 2] = ["JAVA_TOOL_OPTIONS", "NODE_OPTIONS"];
 
-pub fn generate(runtime: &Runtime, profile: &Profile, size: Size, state: bool) -> Environment {
-    // No file can be renamed from one mount to another, even if both show one folder.
-    let home = if state { STATE_HOME } else { TMP };
+pub fn generate(runtime: &Runtime, profile: &Profile, size: Size, home: &str) -> Environment {
     let (threads, memory_mib) = (size.cpus, size.memory_bytes >> 20);
     let heap_mib = memory_mib * 3 / 4;
     let java_heap_mib = heap_mib.min(memory_mib.saturating_sub(JAVA_OWN_MIB)).max(memory_mib / 2);
@@ -48,6 +48,20 @@ pub fn generate(runtime: &Runtime, profile: &Profile, size: Size, state: bool) -
     let hints = THREAD_HINTS.map(|name| (name, threads.to_string()));
     let mut environment = generated.into_iter().chain(hints).map(|(name, value)| (name.to_owned(), value)).collect();
     extend(&mut environment, runtime.environment.clone().into_iter().chain(profile.environment.clone()));
+    environment
+}
+
+/// An image takes the place of the runtime, and its variables come last.
+pub fn for_image(image: &ImageSettings, profile: &Profile, size: Size, home: &str) -> Environment {
+    let mut environment = generate(&Runtime::default(), profile, size, home);
+    let defaults = [("PATH", IMAGE_PATH.to_owned()), ("APT_CONFIG", format!("{TOOL_FOLDER}/{APT_CONFIG}"))];
+    let user = (image.user.uid == 0).then(|| ("USER", "root".to_owned()));
+    environment.extend(defaults.into_iter().chain(user).map(|(name, value)| (name.to_owned(), value)));
+    for (name, value) in image.variables().filter(|(name, _)| *name != "HOME") {
+        let variable = [(name.to_owned(), value.to_owned())];
+        // In an image an empty value is a value.
+        if value.is_empty() { environment.extend(variable) } else { extend(&mut environment, variable) }
+    }
     environment
 }
 

@@ -6,6 +6,7 @@ pub mod environment;
 pub mod etc;
 pub mod machine;
 pub mod mounts;
+pub mod own_root;
 #[cfg(test)]
 mod properties;
 pub mod seccomp;
@@ -41,6 +42,9 @@ pub struct Tools {
     pub bwrap: Digest,
     pub sandbox_init: Digest,
     pub capability_shell: Digest,
+    /// Only a root of its own has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool: Option<Digest>,
     pub seccomp: Digest,
     pub manifest: Digest,
 }
@@ -55,6 +59,7 @@ pub struct Inputs<'a> {
     pub probe: bool,
     /// Whether any program may start.
     pub open: bool,
+    pub root: own_root::RootPlan,
 }
 
 /// All that is known of a sandbox before its request.
@@ -75,9 +80,10 @@ impl Plan {
         let hash = Digest::of_json(&json!({
             "argv": argv.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "noexec": layout.mounts.iter().map(|mount| mount.noexec).collect::<Vec<_>>(),
+            "links": layout.symlinks,
             "landlock": grants,
             "etc": inputs.resolved.etc_hash,
-            "environment": environment::generate(runtime, profile, size, false),
+            "environment": environment::generate(runtime, profile, size, mounts::TMP),
             "limits": profile.limits,
             "tools": inputs.tools,
         }));

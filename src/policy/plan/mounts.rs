@@ -2,6 +2,7 @@
 
 use protocol::wire::is_within;
 
+use super::own_root::{self, RootPlan, TOOL_FOLDER};
 use super::{Inputs, machine};
 use crate::forbidden::overlap;
 use crate::manifest::PROBE_PATH;
@@ -10,6 +11,8 @@ use crate::{Root, WORKSPACE};
 pub const SHARED_MEMORY: &str = "/dev/shm";
 pub const TMP: &str = "/tmp";
 pub const VAR_TMP: &str = "/var/tmp";
+pub const PROBE_MOUNT: &str = "/selftest";
+const PROBE_MOUNT_MAX_BYTES: u64 = 16 << 20;
 pub const PROBE_FOLDER: &str = "/selftest/bin";
 /// The probe again, under a name that no profile approves.
 const UNLISTED_PROBE_PATH: &str = "/selftest/bin/unlisted";
@@ -24,6 +27,10 @@ pub enum Source {
     /// Another path of the sandbox, with its options. The supervisor binds it, far faster than bubblewrap would.
     Alias(&'static str),
     Root(Root),
+    OwnRoot,
+    Tool,
+    /// What a request has asked for.
+    Shown,
     Proc,
     /// A read-only cover that the supervisor adds. The sandbox owns its namespaces, and so their settings.
     Sysctls,
@@ -44,6 +51,8 @@ pub struct Mount {
 
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
+    /// In a root of its own the supervisor makes the folders, the links and the mount points.
+    pub root: RootPlan,
     pub folders: Vec<String>,
     pub mounts: Vec<Mount>,
     pub symlinks: Vec<(String, String)>,
@@ -63,9 +72,17 @@ impl Mount {
 impl Layout {
     pub fn new(inputs: &Inputs<'_>) -> Self {
         let spawns = inputs.entry.handler.spawns();
-        let mut layout = Self { folders: vec![WORKSPACE.to_owned()], ..Self::default() };
-        if spawns {
+        let mut layout = Self { root: inputs.root, folders: vec![WORKSPACE.to_owned()], ..Self::default() };
+        if inputs.root.is_own() {
+            let noexec = !inputs.profile.runs_from(Root::Tmp);
+            layout.mounts.push(Mount { writable: true, noexec, ..Mount::read_only(Source::OwnRoot, "/") });
+            layout.mounts.push(Mount::read_only(Source::Tool, TOOL_FOLDER));
+        }
+        if spawns && !inputs.root.is_image() {
             layout.add_runtime(inputs);
+        }
+        if spawns && inputs.probe {
+            layout.add_probe();
         }
         layout.mounts.push(Mount { writable: true, ..Mount::read_only(Source::Proc, "/proc") });
         layout.mounts.push(Mount::read_only(Source::Sysctls, "/proc/sys"));
@@ -90,13 +107,28 @@ impl Layout {
     }
 
     fn add_tmp(&mut self, mount: Mount) {
+        if self.root.is_own() {
+            self.folders.extend([TMP.to_owned(), mount.target.clone()]);
+            self.folders.extend(self.scratch_folders().into_iter().skip(1).map(str::to_owned));
+            return self.mounts.push(Mount { source: Source::Alias(TMP), ..mount });
+        }
         let alias = Mount { source: Source::Alias(Root::Tmp.path()), target: TMP.to_owned(), ..mount };
         self.folders.push(TMP.to_owned());
         self.mounts.extend([mount, alias]);
-        let taken = self.mounts.iter().map(|mount| &mount.target).chain(self.symlinks.iter().map(|(path, _)| path));
-        if !taken.into_iter().any(|path| overlap(path, VAR_TMP)) {
+        if self.is_free(VAR_TMP) {
             self.symlinks.push((VAR_TMP.to_owned(), TMP.to_owned()));
         }
+    }
+
+    fn is_free(&self, folder: &str) -> bool {
+        let taken = self.mounts.iter().map(|mount| &mount.target).chain(self.symlinks.iter().map(|(path, _)| path));
+        !taken.into_iter().any(|path| path != "/" && overlap(path, folder))
+    }
+
+    /// The folders of its own root that are always real, and writable under any allowlist. The first is `/tmp`.
+    pub fn scratch_folders(&self) -> Vec<&'static str> {
+        let others = [VAR_TMP, own_root::HOME].into_iter().filter(|_| self.root == RootPlan::OnRuntime);
+        [TMP].into_iter().chain(others.filter(|folder| self.is_free(folder))).collect()
     }
 
     /// Each path that the supervisor binds, and where.
@@ -112,10 +144,18 @@ impl Layout {
         self.mounts.extend(binds.map(|bind| Mount::read_only(Source::Host(bind.source.clone()), &bind.target)));
         self.mounts.push(Mount { noexec: true, ..Mount::read_only(Source::Etc, "/etc") });
         self.symlinks.extend(inputs.runtime.symlinks.iter().map(|(path, target)| (path.to_string(), target.clone())));
-        if inputs.probe {
-            self.folders.extend(["/selftest".to_owned(), PROBE_FOLDER.to_owned()]);
-            self.probe_copies.extend([PROBE_PATH.to_owned(), UNLISTED_PROBE_PATH.to_owned()]);
+        if self.root.is_own() {
+            self.mounts.extend(own_root::COVERS.map(|(file, target)| Mount::read_only(Source::Alias(file), target)));
         }
+    }
+
+    fn add_probe(&mut self) {
+        if self.root.is_own() {
+            self.mounts.push(Mount::read_only(Source::Memory { max_bytes: PROBE_MOUNT_MAX_BYTES }, PROBE_MOUNT));
+        } else {
+            self.folders.extend([PROBE_MOUNT.to_owned(), PROBE_FOLDER.to_owned()]);
+        }
+        self.probe_copies.extend([PROBE_PATH.to_owned(), UNLISTED_PROBE_PATH.to_owned()]);
     }
 }
 
@@ -139,7 +179,7 @@ pub fn verify(planned: &[Mount], mountinfo: &str) -> Result<(), String> {
 }
 
 fn needed_options(planned: &[Mount], point: &str) -> Option<Vec<&'static str>> {
-    if point == "/" {
+    if point == "/" && planned.iter().all(|mount| mount.target != "/") {
         return Some(vec!["ro", "nosuid", "nodev"]);
     }
     if DEVICES.contains(&point) || point == "/dev/pts" {

@@ -65,11 +65,13 @@ fn plan(written: &Value) -> Option<Plan> {
             bwrap: hash(),
             sandbox_init: hash(),
             capability_shell: hash(),
+            tool: None,
             seccomp: hash(),
             manifest: hash(),
         },
         probe: false,
         open: false,
+        root: super::own_root::RootPlan::Bare,
     }))
 }
 

@@ -22,8 +22,18 @@ const MAX_INSTRUCTIONS: usize = 4096;
 const UNLISTED: i32 = libc::ENOSYS;
 const DENY: ScmpAction = ScmpAction::Errno(libc::EPERM);
 
-/// The same lists and the same libseccomp give the same bytes. `memfd_create` works only with `memfd`.
-pub fn compile(lists: &SyscallLists, profile: SeccompProfile, memfd: bool, arch: Arch) -> Result<Vec<u8>> {
+/// All that differs between two filters of one host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub profile: SeccompProfile,
+    /// Whether `memfd_create` works.
+    pub memfd: bool,
+    /// Whether changes of owner and of user succeed with no effect.
+    pub fakes_owners: bool,
+}
+
+/// The same lists and the same libseccomp give the same bytes.
+pub fn compile(lists: &SyscallLists, Variant { profile, memfd, fakes_owners }: Variant, arch: Arch) -> Result<Vec<u8>> {
     let mut filter = Filter::new(arch)?;
     for entry in lists.entries(profile).filter(|entry| entry.architectures.contains(&arch)) {
         for call in entry.calls.iter().filter(|call| memfd || *call != "memfd_create") {
@@ -37,13 +47,13 @@ pub fn compile(lists: &SyscallLists, profile: SeccompProfile, memfd: bool, arch:
     for flag in (0..u32::BITS).map(|bit| 1 << bit).filter(|flag| NAMESPACE_FLAGS & flag != 0) {
         filter.add(DENY, "clone", &[masked(0, flag, flag)])?;
     }
-    with_answers(&filter.export()?, arch)
+    with_answers(&filter.export()?, if fakes_owners { answers::FAKED_IDS } else { answers::OTHER_IDS }, arch)
 }
 
 /// Puts our own rules around libseccomp's program, which goes on to the later ones wherever it has no rule.
-fn with_answers(listed: &[u8], arch: Arch) -> Result<Vec<u8>> {
+fn with_answers(listed: &[u8], ids: &[bpf::Rule], arch: Arch) -> Result<Vec<u8>> {
     let (listed, unlisted) = (listed.as_chunks::<INSTRUCTION_BYTES>().0, bpf::answer(UNLISTED));
-    let mut program = bpf::assemble(answers::BEFORE_THE_LISTS, arch);
+    let mut program = bpf::assemble(&[answers::BEFORE_THE_LISTS, ids].concat(), arch);
     for (instruction, later) in listed.iter().zip((0..listed.len()).rev()) {
         program.push(if *instruction == unlisted { bpf::skip(later) } else { *instruction });
     }

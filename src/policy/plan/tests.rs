@@ -39,6 +39,7 @@ impl Policy {
                 bwrap: hash.clone(),
                 sandbox_init: hash.clone(),
                 capability_shell: hash.clone(),
+                tool: None,
                 seccomp: hash.clone(),
                 manifest: hash,
             },
@@ -56,7 +57,16 @@ impl Policy {
     fn plan(&self) -> Plan {
         let Self { entry, profile, runtime, resolved, tools, probe, .. } = self;
         let profile = &if self.open { profile.clone().opened() } else { profile.clone() };
-        Plan::new(&Inputs { entry, profile, runtime, resolved, tools, probe: *probe, open: self.open })
+        Plan::new(&Inputs {
+            entry,
+            profile,
+            runtime,
+            resolved,
+            tools,
+            probe: *probe,
+            open: self.open,
+            root: super::own_root::RootPlan::Bare,
+        })
     }
 
     fn hash(&self) -> Digest {
@@ -168,7 +178,7 @@ fn the_environment_follows_the_limits_and_the_profile() {
     let own = [("NODE_OPTIONS", "--no-warnings"), ("JAVA_TOOL_OPTIONS", ""), ("LANG", "de_DE.UTF-8")];
     policy.profile.environment = own.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
     let size = machine::Size::new(&policy.narrowed, 64);
-    let generated = environment::generate(&policy.runtime, &policy.profile, size, true);
+    let generated = environment::generate(&policy.runtime, &policy.profile, size, environment::STATE_HOME);
     assert_eq!(generated["OMP_NUM_THREADS"], "1");
     assert_eq!(generated["NODE_OPTIONS"], "--max-old-space-size=384 --no-warnings");
     assert_eq!((generated["LANG"].as_str(), generated.get("JAVA_TOOL_OPTIONS")), ("de_DE.UTF-8", None));

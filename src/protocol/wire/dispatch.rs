@@ -309,7 +309,12 @@ fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
     require(!is_fed || args.stdin_from.is_none(), "args.stdinFrom", "cannot be given with openStdin or terminal")?;
     let is_in_a_root = |cwd: &SandboxPath| ROOTS.iter().any(|root| cwd.is_within(&format!("/workspace/{root}")));
     let can_exist = args.cwd.as_ref().is_none_or(|cwd| cwd.as_str() == "/workspace" || is_in_a_root(cwd));
-    require(can_exist, "args.cwd", "must be /workspace, or lie in its input, output, tmp, logs or state")?;
+    let has_own_root = args.image.is_some() || args.snapshot.is_some() || args.mounts.iter().flatten().next().is_some();
+    require(
+        can_exist || has_own_root,
+        "args.cwd",
+        "must be /workspace, or lie in its input, output, tmp, logs or state",
+    )?;
     let is_in_state = args.cwd.as_ref().is_some_and(|cwd| cwd.is_within("/workspace/state"));
     require(!is_in_state || args.state == Some(true), "args.cwd", "lies in the run's state, so ask for `state` too")?;
     for (field, path) in [("args.stdoutTo", &args.stdout_to), ("args.stderrTo", &args.stderr_to)] {
@@ -325,6 +330,7 @@ fn check_exec(args: &ExecArgs) -> Result<(), ApiError> {
 }
 
 fn check_setup(setup: &Setup<'_>) -> Result<(), ApiError> {
+    setup.check_root()?;
     check_egress(setup.egress.unwrap_or_default())?;
     let limits = setup.limits;
     for (field, value, least) in [

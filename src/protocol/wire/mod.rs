@@ -8,6 +8,7 @@ mod dispatch;
 mod error;
 mod files;
 mod id;
+mod images;
 #[doc(hidden)]
 pub mod json;
 mod listing;
@@ -33,6 +34,7 @@ pub use dispatch::*;
 pub use error::*;
 pub use files::*;
 pub use id::*;
+pub use images::*;
 pub use listing::*;
 pub use live::*;
 pub use name::*;

@@ -5,7 +5,8 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 use super::{
-    FollowOptions, ListOptions, NDJSON, RUNS_PAGE_MAX, ReceiptOptions, StdinOptions, UploadOptions, protocol_schema,
+    FollowOptions, ImageOptions, ListOptions, NDJSON, RUNS_PAGE_MAX, ReceiptOptions, StdinOptions, UploadOptions,
+    protocol_schema,
 };
 use crate::routes;
 
@@ -18,6 +19,7 @@ pub fn openapi() -> Value {
     for (method, path, operation) in [
         operation_routes(),
         live_routes(),
+        image_routes(),
         file_routes(routes::ARTIFACTS, routes::ARTIFACT),
         file_routes(routes::STATE, routes::STATE_FILE),
         list_routes(),
@@ -65,6 +67,8 @@ fn path_parameter(name: &str) -> Value {
         "org" => ("OrgId", "The tenant"),
         "run" => ("RunId", "The run"),
         "id" => ("OpId", "The operation"),
+        "name" => ("ImageName", "The image; its slashes may be sent as they are"),
+        "snapshot" => ("SnapshotId", "The snapshot"),
         "command" => ("OpId", "The command"),
         _ => ("ArtifactPath", "The file; its slashes may be sent as they are"),
     };
@@ -127,6 +131,26 @@ fn live_routes() -> Vec<Route> {
         control(routes::COMMAND_CONTROL, "commandControl", "Signal, resize or cancel a command"),
         stdin(routes::OP_STDIN, "operationStdin"),
         control(routes::OP_CONTROL, "operationControl", "Resize an operation's terminal"),
+    ]
+}
+
+fn image_routes() -> Vec<Route> {
+    let taking = |route, name| with(route, "requestBody", json!({"required": true, "content": body(name)}));
+    let optionally_shared = |route| with(route, "parameters", query_parameters::<ImageOptions>());
+    let import = route("put", routes::IMAGE, "importImage", "Store an image from its layers", body("Image"));
+    let framed = json!({"type": "string", "format": "binary", "x-firstLine": schema("ImageImport")["schema"]});
+    let description = "An `ImageImport` on one line, and then the layers that it describes";
+    let upload = json!({"required": true, "description": description, "content": {BYTES: {"schema": framed}}});
+    let layers = route("post", routes::LAYERS, "presentLayers", "Which layers need not be sent", body("LayerAnswer"));
+    vec![
+        route("get", routes::IMAGES, "listImages", "The org's images and the shared ones", body("ImageList")),
+        optionally_shared(with(import, "requestBody", upload)),
+        optionally_shared(route("delete", routes::IMAGE, "deleteImage", "Remove an image", any_object())),
+        taking(layers, "LayerQuery"),
+        route("post", routes::TAKE_SNAPSHOT, "snapshot", "Keep a live sandbox's root as it is", body("Snapshot")),
+        route("get", routes::SNAPSHOTS, "listSnapshots", "The org's snapshots", body("SnapshotList")),
+        route("delete", routes::SNAPSHOT, "deleteSnapshot", "Remove a snapshot", any_object()),
+        taking(route("post", routes::STATE_COPY, "copyState", "Copy another run's state", any_object()), "StateCopy"),
     ]
 }
 

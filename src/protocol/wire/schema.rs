@@ -4,9 +4,10 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
 use super::{
-    ArtifactList, CancelAnswer, CancelScope, CommandLine, CommandRequest, Control, Dispatch, ErrorBody, Health, Keys,
-    LiveEvidence, ManifestView, OpList, OpStatus, OperationResult, RunExpiry, RunList, RunUsage, SandboxStatus,
-    StdinAnswer, StreamLine,
+    ArtifactList, CancelAnswer, CancelScope, CommandLine, CommandRequest, Control, Dispatch, ErrorBody, Health, Image,
+    ImageImport, ImageList, Keys, LayerAnswer, LayerQuery, LiveEvidence, ManifestView, OpList, OpStatus,
+    OperationResult, RunExpiry, RunList, RunUsage, SandboxStatus, Snapshot, SnapshotList, StateCopy, StdinAnswer,
+    StreamLine,
 };
 
 /// Every body of the protocol, under `$defs`.
@@ -35,6 +36,14 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<CommandLine>(),
         generator.subschema_for::<Control>(),
         generator.subschema_for::<StdinAnswer>(),
+        generator.subschema_for::<Image>(),
+        generator.subschema_for::<ImageList>(),
+        generator.subschema_for::<ImageImport>(),
+        generator.subschema_for::<LayerQuery>(),
+        generator.subschema_for::<LayerAnswer>(),
+        generator.subschema_for::<Snapshot>(),
+        generator.subschema_for::<SnapshotList>(),
+        generator.subschema_for::<StateCopy>(),
     ];
     json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema",

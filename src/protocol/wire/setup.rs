@@ -1,9 +1,14 @@
 //! What a dispatch asks of its sandbox, whether that takes one command or many.
 
+use std::str::FromStr;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ArtifactPath, Input, Operation, RequestedLimits, RunId, SandboxPath};
+use super::dispatch::require;
+use super::{ApiError, ArtifactPath, ImageName, Input, Operation, RequestedLimits, RunId, SandboxPath, SnapshotId};
+
+const MOUNTS_MAX: usize = 16;
 
 /// Another run's state, or a snapshot, shown read-only. It names one of the two.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -34,6 +39,33 @@ pub struct Setup<'a> {
     pub snapshot: Option<&'a str>,
     pub read_only_root: bool,
     pub mounts: &'a [SharedMount],
+}
+
+impl Setup<'_> {
+    /// Whether its root starts as an image or a snapshot.
+    pub fn has_layers(&self) -> bool {
+        self.image.is_some() || self.snapshot.is_some()
+    }
+
+    /// Whether even a one-shot operation needs a root of its own for it.
+    pub fn needs_own_root(&self) -> bool {
+        self.has_layers() || !self.mounts.is_empty()
+    }
+
+    pub(super) fn check_root(&self) -> Result<(), ApiError> {
+        let invalid = |field: &str, rule| ApiError::invalid(field, rule);
+        require(self.image.is_none() || self.snapshot.is_none(), "args.snapshot", "cannot be given with image")?;
+        self.image.map(ImageName::from_str).transpose().map_err(|rule| invalid("args.image", rule))?;
+        self.snapshot.map(SnapshotId::from_str).transpose().map_err(|rule| invalid("args.snapshot", rule))?;
+        require(self.mounts.len() <= MOUNTS_MAX, "args.mounts", &format!("must hold at most {MOUNTS_MAX} mounts"))?;
+        self.mounts.iter().enumerate().try_for_each(|(index, SharedMount { state, snapshot, path, .. })| {
+            let at = format!("args.mounts[{index}]");
+            require(state.is_some() != snapshot.is_some(), &at, "must name either a state or a snapshot")?;
+            require(path.is_none() || snapshot.is_some(), &format!("{at}.path"), "is only for a snapshot")?;
+            let id = snapshot.as_deref().map(SnapshotId::from_str).transpose();
+            id.map(drop).map_err(|rule| invalid(&format!("{at}.snapshot"), rule))
+        })
+    }
 }
 
 macro_rules! setup_of {

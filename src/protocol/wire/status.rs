@@ -50,6 +50,9 @@ open_set!(
         NetworkNotPermitted = "network_not_permitted",
         ProxyOnlyUnavailable = "proxy_only_unavailable",
         ArtifactNotFound = "artifact_not_found",
+        ImagesNotPermitted = "images_not_permitted",
+        ImageNotFound = "image_not_found",
+        SnapshotNotFound = "snapshot_not_found",
         Cancelled = "cancelled",
         Timeout = "timeout",
         CpuTimeExceeded = "cpu_time_exceeded",
@@ -70,6 +73,9 @@ impl Reason {
             | Self::ExecutableNotFound
             | Self::NetworkNotPermitted
             | Self::ProxyOnlyUnavailable
+            | Self::ImagesNotPermitted
+            | Self::ImageNotFound
+            | Self::SnapshotNotFound
             | Self::ArtifactNotFound => Status::Denied,
             Self::Cancelled => Status::Cancelled,
             Self::Timeout | Self::CpuTimeExceeded => Status::Timeout,

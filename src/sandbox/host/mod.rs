@@ -17,6 +17,7 @@ pub mod slots;
 mod spawner;
 mod stage;
 pub mod stamp;
+pub mod tool;
 use sys::tree;
 pub mod workspace;
 

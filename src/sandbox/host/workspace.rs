@@ -17,6 +17,8 @@ use super::slots::Slot;
 use super::{is_absent, open_folder, root};
 
 const ROOTS: [Root; 4] = [Root::Input, Root::Output, Root::Logs, Root::Tmp];
+/// The folder in `tmp` that takes all changes to a sandbox's own root.
+pub const UPPER: &str = "upper";
 
 /// The folder that holds workspaces, and `runs/`, where a crash of the first release leaves some.
 pub struct Workspaces {
@@ -29,6 +31,7 @@ pub struct Workspace {
     name: String,
     folder: Option<OwnedFd>,
     roots: Vec<(Root, OwnedFd)>,
+    upper: Option<OwnedFd>,
     projects: Vec<(Root, u32)>,
     /// Whether files elsewhere count against one of its uid's projects.
     is_blocked: bool,
@@ -62,7 +65,8 @@ impl Workspaces {
 impl Workspace {
     /// Nothing is on disk until `make`.
     pub fn named(slot: &Slot) -> Self {
-        Self { name: slot.number.to_string(), folder: None, roots: Vec::new(), projects: Vec::new(), is_blocked: false }
+        let name = slot.number.to_string();
+        Self { name, folder: None, roots: Vec::new(), upper: None, projects: Vec::new(), is_blocked: false }
     }
 
     pub fn make(&mut self, home: &Workspaces, uid: Option<u32>) -> io::Result<()> {
@@ -105,6 +109,17 @@ impl Workspace {
         found.map(|(_, folder)| folder.as_fd()).ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
+    pub fn make_upper(&mut self) -> io::Result<BorrowedFd<'_>> {
+        mkdirat(self.root(Root::Tmp)?, UPPER, Mode::from_bits_truncate(0o755))?;
+        let upper = open_folder(self.root(Root::Tmp)?, UPPER)?;
+        Ok((*self.upper.insert(upper)).as_fd())
+    }
+
+    /// All that has changed in the sandbox's own root, as overlayfs records it.
+    pub fn upper(&self) -> Option<BorrowedFd<'_>> {
+        self.upper.as_ref().map(AsFd::as_fd)
+    }
+
     pub fn projects(&self) -> &[(Root, u32)] {
         &self.projects
     }
@@ -117,6 +132,7 @@ impl Workspace {
     /// Removes it all, and sees that it is gone. The descriptors stay open: the last close of a folder can
     /// wait for the disk, and nothing is left to check by then.
     pub fn remove(&self, home: &Workspaces, quotas: Option<&Quotas>) -> io::Result<()> {
+        quotas.zip(self.upper()).map_or(Ok(()), |(quotas, upper)| quotas.release(upper))?;
         if let Some(parent) = &self.folder {
             for (root, folder) in &self.roots {
                 if let Some(quotas) = quotas.filter(|_| *root != Root::Input) {

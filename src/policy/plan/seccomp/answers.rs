@@ -40,11 +40,22 @@ pub const BEFORE_THE_LISTS: &[Rule] = &[
     // that lower the limit expect that to succeed.
     rule(&["prlimit64"], &[OneOf(1, CORE_LIMIT), NotNull(2)], NO_EFFECT),
     rule(&["setrlimit"], &[OneOf(0, CORE_LIMIT)], NO_EFFECT),
-    // No other id is mapped, for which the kernel would say EINVAL.
+];
+
+/// No other id is mapped, for which the kernel would say EINVAL.
+#[rustfmt::skip]
+pub const OTHER_IDS: &[Rule] = &[
     rule(&["setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid"], &[NoneOf(0, OWN_ID)], EPERM),
     rule(&["setreuid", "setregid", "setresuid", "setresgid", "chown", "fchown", "lchown"], &[NoneOf(1, OWN_ID)], EPERM),
     rule(&["setresuid", "setresgid", "chown", "fchown", "lchown", "fchownat"], &[NoneOf(2, OWN_ID)], EPERM),
     rule(&["fchownat"], &[NoneOf(3, OWN_ID)], EPERM),
+];
+
+/// For an image, whose package managers and start scripts change owners and users, and give up if they cannot.
+#[rustfmt::skip]
+pub const FAKED_IDS: &[Rule] = &[
+    rule(&["chown", "fchown", "lchown", "fchownat"], &[], NO_EFFECT),
+    rule(&["setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setgroups"], &[], NO_EFFECT),
 ];
 
 /// For what no list allows. All the rest answers ENOSYS.

@@ -14,6 +14,7 @@ const ARCH: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
 /// Answers its calls with `errno` when all of its tests hold. An errno of 0 is a success with no effect.
+#[derive(Clone, Copy)]
 pub struct Rule {
     pub calls: &'static [&'static str],
     pub tests: &'static [Test],

@@ -27,7 +27,11 @@ struct Program {
 
 impl Program {
     fn new(profile: SeccompProfile, memfd: bool, arch: Arch) -> Self {
-        Self { bytes: compile(&SyscallLists::built_in(), profile, memfd, arch).unwrap(), arch }
+        Self {
+            bytes: compile(&SyscallLists::built_in(), super::Variant { profile, memfd, fakes_owners: false }, arch)
+                .unwrap(),
+            arch,
+        }
     }
 
     fn audit_arch(&self) -> u32 {

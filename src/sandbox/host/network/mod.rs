@@ -178,7 +178,7 @@ impl Link {
     }
 
     /// Points programs at the proxy. `JAVA_TOOL_OPTIONS` and `NODE_OPTIONS` add to the values that exist.
-    pub fn environment(&self) -> Vec<(String, String)> {
+    pub fn environment(&self, scripts: &str) -> Vec<(String, String)> {
         let host = self.wiring.lease.host();
         let url = format!("http://{host}:{PROXY_PORT}");
         let java =
@@ -192,7 +192,7 @@ impl Link {
             ("HTTPS_PROXY", &url),
             ("NO_PROXY", DIRECT),
             ("NODE_USE_ENV_PROXY", "1"),
-            ("NODE_OPTIONS", &format!("--require=/etc/{NODE_PROXY}")),
+            ("NODE_OPTIONS", &format!("--require={scripts}/{NODE_PROXY}")),
             ("JAVA_TOOL_OPTIONS", &java),
         ]
         .map(|(name, value)| (name.to_owned(), value.to_owned()))

@@ -181,7 +181,7 @@ fn environment(battery: &Battery, ending: &Ending, id: &str) -> Finding {
         &Runtime::default(),
         &Manifest::built_in().profiles[DEFAULT_PROFILE],
         Size::new(&battery.limits, 1),
-        false,
+        policy::plan::mounts::TMP,
     );
     let is_known = |name: &str| {
         let written = [battery.written_runtime(), battery.written_profile()];

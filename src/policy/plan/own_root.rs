@@ -1,0 +1,102 @@
+//! A root that one sandbox has to itself and may change, and the stored layers that it may start from.
+
+use std::path::PathBuf;
+
+use protocol::wire::{Digest, ImageName, ImageUser, SnapshotId};
+use serde::{Deserialize, Serialize};
+
+use super::etc;
+use crate::SANDBOX_ID;
+
+/// The supervisor's files in such a root. It is a mount, so that it cannot be moved aside.
+pub const TOOL_FOLDER: &str = "/.sandbox";
+pub const TOOL_PATH: &str = "/.sandbox/tool";
+pub const USER: &str = "user";
+pub const HOME: &str = "/home/user";
+/// Each file that covers one of a runtime's `/etc`.
+pub const COVERS: [(&str, &str); 2] = [("/.sandbox/passwd", "/etc/passwd"), ("/.sandbox/group", "/etc/group")];
+pub const APT_CONFIG: &str = "apt.conf";
+
+/// What a sandbox's `/` is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RootPlan {
+    /// Read-only, with nothing but the runtime and the workspace.
+    #[default]
+    Bare,
+    /// Its own, with the runtime mounted in it.
+    OnRuntime,
+    /// Its own, with no runtime. Its programs see themselves as this user.
+    OnImage { uid: u32, gid: u32 },
+}
+
+impl RootPlan {
+    pub fn is_own(self) -> bool {
+        self != Self::Bare
+    }
+
+    pub fn is_image(self) -> bool {
+        matches!(self, Self::OnImage { .. })
+    }
+
+    /// The uid and the gid that the sandbox sees as its own.
+    pub fn ids(self) -> [u32; 2] {
+        match self {
+            Self::OnImage { uid, gid } => [uid, gid],
+            Self::Bare | Self::OnRuntime => [SANDBOX_ID; 2],
+        }
+    }
+}
+
+/// An image or a snapshot, as a sandbox starts from it.
+#[derive(Clone, Debug)]
+pub struct Base {
+    /// Holds each layer under its number.
+    pub folder: PathBuf,
+    /// Lowest first.
+    pub layers: Vec<i64>,
+    pub image: Option<ImageSettings>,
+    pub snapshot: Option<(SnapshotId, Digest)>,
+}
+
+/// All of an image but its files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ImageSettings {
+    pub name: ImageName,
+    pub digest: Digest,
+    pub content_digest: Digest,
+    /// How many of the lowest layers are its own.
+    pub layers: usize,
+    pub environment: Vec<String>,
+    pub working_dir: Option<String>,
+    pub user: ImageUser,
+}
+
+impl ImageSettings {
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.environment.iter().filter_map(|variable| variable.split_once('='))
+    }
+
+    pub fn home(&self) -> &str {
+        let named = self.variables().filter(|(name, value)| *name == "HOME" && value.starts_with('/')).last();
+        named.map_or(&self.user.home, |(_, value)| value)
+    }
+}
+
+impl Base {
+    pub fn plan(&self) -> RootPlan {
+        let on_image = |image: &ImageSettings| RootPlan::OnImage { uid: image.user.uid, gid: image.user.gid };
+        self.image.as_ref().map_or(RootPlan::OnRuntime, on_image)
+    }
+}
+
+/// The files beside the tool.
+pub fn tool_files() -> [(&'static str, String); 4] {
+    [
+        ("passwd", etc::users(USER, HOME)),
+        ("group", etc::groups(USER)),
+        (etc::NODE_PROXY, etc::NODE_PROXY_SCRIPT.to_owned()),
+        // apt checks that it has become its own user, and nothing in a sandbox's root needs syncing.
+        (APT_CONFIG, "APT::Sandbox::User \"root\";\nDPkg::Options:: \"--force-unsafe-io\";\n".to_owned()),
+    ]
+}
