@@ -3,7 +3,7 @@
 use protocol::verify::Rejection;
 use protocol::wire::{ApiError, ErrorCode, Invalid, Status};
 
-use super::{Outcome, TransportError};
+use super::{Completed, Outcome, TransportError};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -19,6 +19,9 @@ pub enum Error {
     /// The status `error`: it hit a limit, or the sandbox failed.
     #[error("{0}")]
     Failed(Box<Outcome>),
+    /// A live sandbox's command ended with any status but `ok`, or failed a `check`.
+    #[error("{0}")]
+    Command(Box<Completed>),
     /// The request was refused, and there is no result. A gateway's own denial is this, with the code `denied`.
     #[error("{} ({})", .0.message, .0.code)]
     Refused(ApiError),
@@ -36,7 +39,7 @@ pub enum Error {
     /// An option, a key or a private daemon is unusable.
     #[error("{0}")]
     Setup(String),
-    /// The caller's own reader or writer failed.
+    /// The caller's own reader or writer failed, or a file or a port in a live sandbox did.
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
@@ -58,6 +61,14 @@ impl Error {
             Self::Denied(outcome) | Self::Timeout(outcome) | Self::Cancelled(outcome) | Self::Failed(outcome) => {
                 Ok(*outcome)
             }
+            other => Err(other),
+        }
+    }
+
+    /// For a caller who wants a command's ending of any status, with its output.
+    pub fn into_completed(self) -> Result<Completed, Self> {
+        match self {
+            Self::Command(completed) => Ok(*completed),
             other => Err(other),
         }
     }

@@ -192,7 +192,7 @@ impl Files {
     }
 }
 
-fn query(options: impl serde::Serialize) -> String {
+pub(super) fn query(options: impl serde::Serialize) -> String {
     let pairs = serde_urlencoded::to_string(options).expect("the options are flat");
     if pairs.is_empty() { pairs } else { format!("?{pairs}") }
 }

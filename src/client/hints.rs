@@ -7,7 +7,9 @@ pub(super) mod advice;
 use std::collections::BTreeSet;
 use std::fmt;
 
-use protocol::wire::{Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, SandboxPath, Skipped};
+use protocol::wire::{
+    Dispatch, LimitHit, Network, OperationResult, PARTIAL_FOLDER, ProfileView, Receipt, SandboxPath, Skipped,
+};
 use serde_json::json;
 
 use self::advice::{ADVICE, say, shows};
@@ -54,6 +56,18 @@ pub(super) fn explain(
     facts.map(|text| Hint { text, guess: false }).chain(guesses).collect()
 }
 
+/// The same for a command, whose sandbox has the profile and the network.
+pub(super) fn explain_command(opening: &OperationResult, receipt: &Receipt, stderr: &str) -> Vec<Hint> {
+    if receipt.limits_hit.is_empty() && receipt.exit_code == Some(0) {
+        return Vec::new();
+    }
+    let mut result = opening.clone();
+    (result.limits_hit, result.reason) = (receipt.limits_hit.clone(), receipt.reason.clone());
+    (result.truncated, result.exit_code) = (receipt.truncated, receipt.exit_code);
+    result.extensions.insert("streamed".to_owned(), true.into());
+    explain(&result, None, None, stderr)
+}
+
 /// Says nothing of the limit that is the result's reason, because its message does.
 fn limit_hit(result: &OperationResult, limit: &LimitHit) -> Option<String> {
     let Some([reason, what, key]) = ADVICE.limits.get(limit.as_str()) else { return Some(say("otherLimit", &[limit])) };
@@ -67,7 +81,7 @@ fn limit_hit(result: &OperationResult, limit: &LimitHit) -> Option<String> {
 }
 
 fn lowered(result: &OperationResult, sent: &Dispatch) -> Vec<String> {
-    let (mut wishes, limits) = (json!(sent.operation.exec().and_then(|args| args.limits)), json!(result.limits));
+    let (mut wishes, limits) = (json!(sent.operation.setup().limits), json!(result.limits));
     wishes["timeoutMs"] = sent.timeout_ms.into();
     let each = ADVICE.asked.iter().filter_map(|(key, unit, step)| {
         let (asked, given) = (wishes[key].as_u64()?, limits[key].as_u64()?);

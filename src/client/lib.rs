@@ -1,11 +1,15 @@
 //! An async client of a supervisor, a worker or a gateway. It verifies every result unless told not to.
 //!
+//! [`Run`] takes one-shot operations, and [`Sandbox`] is a live one that takes many commands.
+//!
 //! A client sends a dispatch again only while a busy service has not accepted it. After an [`Error::Transport`],
 //! sending the same [`Dispatch`] again is safe for as long as the service remembers it.
 
 // Without the protocol's `server` feature its types are non-exhaustive: no struct literal, no closed `match`.
 #![allow(clippy::field_reassign_with_default)]
 
+#[doc(hidden)]
+pub mod bridge;
 mod builder;
 mod error;
 mod files;
@@ -15,12 +19,15 @@ mod files;
 mod fixture;
 mod folder;
 mod hints;
+mod images;
 mod listings;
+mod live;
 mod outcome;
 mod overflow;
 mod pinning;
 mod private;
 mod profiles;
+mod retry;
 mod run;
 mod stream;
 #[cfg(test)]
@@ -42,6 +49,10 @@ pub use files::{Download, Files, Step};
 pub use folder::Transfer;
 pub use hints::Hint;
 use http::{Method, Response, StatusCode, header};
+pub use live::{
+    Change, Code, Command, Completed, Connection, Entry, EntryKind, Evaluation, FileReader, Input, Job, MimeBundle,
+    OpenOptions, PythonError, PythonEvent, PythonJob, Receipts, Sandbox, SandboxFiles, Watch,
+};
 pub use outcome::Outcome;
 use overflow::Overflow;
 #[doc(hidden)]
@@ -51,8 +62,8 @@ use protocol::verify::{self, Expected, ReceivedHashes};
 #[cfg(test)]
 use protocol::wire;
 use protocol::wire::{
-    ApiError, ArtifactPath, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Digest, Dispatch, Health, Input,
-    Keys, ManifestView, NDJSON, OpId, OpKey, OpState, OpStatus, Operation, OperationResult, RunKey, Stream, Submitted,
+    ApiError, ArtifactPath, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Digest, Dispatch, Health, Keys,
+    ManifestView, NDJSON, OpId, OpKey, OpState, OpStatus, Operation, OperationResult, RunKey, Stream, Submitted,
 };
 use reqwest::Body;
 pub use run::{Allow, Run};
@@ -63,7 +74,7 @@ use tokio::sync::Mutex;
 pub use transport::TransportError;
 use transport::{Transport, read_whole, whole};
 #[doc(hidden)]
-pub use {hints::respell, overflow::overflow_of, run::normal_path};
+pub use {folder::archive::pack, hints::respell, overflow::overflow_of, run::normal_path};
 
 /// The largest inline output, written with JSON's longest escapes, and a full run's list of files.
 const ANSWER_MAX_BYTES: usize = 512 << 20;
@@ -191,7 +202,7 @@ impl Client {
         let path = staged_path(&dispatch.id, Digest::of(&stdin).as_str())?;
         self.files_of(dispatch).staged_for(dispatch.id.clone()).write(&path, stdin.into_owned()).await?;
         let mut args = args.clone();
-        (args.stdin, args.stdin_encoding, args.stdin_from) = (None, None, Some(Input::Path(path)));
+        (args.stdin, args.stdin_encoding, args.stdin_from) = (None, None, Some(protocol::wire::Input::Path(path)));
         let mut staged = dispatch.clone();
         staged.operation = Operation::from(args);
         Ok(to_json(&staged))
@@ -207,9 +218,7 @@ impl Client {
     async fn post(&self, body: Vec<u8>, accept: &str) -> Result<(Submitted, Response<Body>), Error> {
         let sent = Dispatch::parse(&body).map_err(Error::Refused)?;
         let (mut turn, body) = (self.0.turns.join(sent.dispatch.key()), bytes::Bytes::from(body));
-        if let Some(trust) = &self.0.trust {
-            trust.verifier(self).await?;
-        }
+        self.fetch_keys().await?;
         loop {
             let request = self.request(Method::POST, routes::OPS);
             let request = request.header(header::CONTENT_TYPE, "application/json").header(header::ACCEPT, accept);
@@ -223,10 +232,18 @@ impl Client {
         }
     }
 
+    /// Before a dispatch, so that trouble with keys shows before anything runs.
+    async fn fetch_keys(&self) -> Result<(), Error> {
+        if let Some(trust) = &self.0.trust {
+            trust.verifier(self).await?;
+        }
+        Ok(())
+    }
+
     async fn verify(&self, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Error> {
         match &self.0.trust {
-            Some(trust) => trust.verify(self, raw, expected).await,
-            None => serde_json::from_value(raw.clone()).map_err(|error| Error::Protocol(error.to_string())),
+            Some(trust) => trust.check(self, |verifier| verifier.verify(raw, expected)).await,
+            None => parsed(raw),
         }
     }
 
@@ -279,7 +296,8 @@ pub fn staged_path(op: &OpId, name: &str) -> Result<ArtifactPath, Error> {
 
 /// The stream that has the program's complaints.
 fn complaints_of(sent: &Dispatch) -> Stream {
-    let is_merged = sent.operation.exec().is_some_and(|args| args.merge_streams == Some(true));
+    let is_merged =
+        sent.operation.exec().is_some_and(|args| args.merge_streams == Some(true) || args.terminal.is_some());
     if is_merged { Stream::Stdout } else { Stream::Stderr }
 }
 
@@ -293,6 +311,15 @@ pub fn fresh_name(prefix: &str) -> String {
 
 fn to_json(body: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(body).expect("a request has a JSON form")
+}
+
+fn parsed<T: DeserializeOwned>(raw: &Value) -> Result<T, Error> {
+    T::deserialize(raw).map_err(|error| Error::Protocol(error.to_string()))
+}
+
+/// Rounded up, and no more than every JSON reader takes exactly.
+fn whole_milliseconds(time: Duration) -> u64 {
+    time.as_nanos().div_ceil(1_000_000).min((1 << 53) - 1) as u64
 }
 
 async fn read_json(response: Response<Body>) -> Result<(StatusCode, Value), Error> {

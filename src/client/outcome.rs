@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 
-use protocol::wire::{Artifact, Node, OperationResult, PARTIAL_FOLDER};
+use protocol::wire::{Artifact, Node, OperationResult, PARTIAL_FOLDER, Reason, Status};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -70,14 +70,24 @@ impl Deref for Outcome {
 /// How it ended, and then a line for each hint.
 impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.reason, self.exit_code, self.signal) {
-            (Some(reason), ..) if reason.as_str() == self.status.as_str() => write!(formatter, "{reason}")?,
-            (Some(reason), ..) => write!(formatter, "{} ({reason})", self.status.as_str())?,
-            (None, Some(code), _) => write!(formatter, "exit code {code}")?,
-            (None, None, Some(signal)) => write!(formatter, "killed by signal {signal}")?,
-            (None, None, None) => formatter.write_str("ok")?,
-        }
+        write_ending(formatter, self.status, self.reason.as_ref(), self.exit_code, self.signal)?;
         self.message.iter().try_for_each(|message| write!(formatter, ": {message}"))?;
         self.hints.iter().try_for_each(|hint| write!(formatter, "\n{hint}"))
+    }
+}
+
+pub(super) fn write_ending(
+    formatter: &mut fmt::Formatter<'_>,
+    status: Status,
+    reason: Option<&Reason>,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+) -> fmt::Result {
+    match (reason, exit_code, signal) {
+        (Some(reason), ..) if reason.as_str() == status.as_str() => write!(formatter, "{reason}"),
+        (Some(reason), ..) => write!(formatter, "{} ({reason})", status.as_str()),
+        (None, Some(code), _) => write!(formatter, "exit code {code}"),
+        (None, None, Some(signal)) => write!(formatter, "killed by signal {signal}"),
+        (None, None, None) => formatter.write_str("ok"),
     }
 }

@@ -1,18 +1,26 @@
 //! One run: operations that share files.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use http::{Method, header};
 use protocol::routes;
 use protocol::wire::{
-    BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, Network, OnOutputCap, OpKey, Operation, ProfileView, RunExpiry,
-    RunKey, RunUsage, SandboxPath,
+    ApiError, BrowserArgs, DEFAULT_PROFILE, Dispatch, ExecArgs, LIVE_PROFILE, Network, OnOutputCap, OpKey, Operation,
+    ProfileView, RunExpiry, RunId, RunKey, RunUsage, SandboxPath, StateCopy,
 };
 use serde_json::Value;
 
 use super::hints::{advice::ADVICE, find_approved};
+use super::live::tool;
+use super::retry::Repeat;
 use super::transport::whole;
 use super::{Client, Error, Files, Outcome, fresh_name, to_json, typed};
+
+/// A script may be longer than one argument, so the shell joins its pieces. It then has no arguments of its own.
+const JOIN_AND_RUN: &str = r#"eval "set --; $(printf %s "$@")""#;
+/// An image need not have bash.
+const PREFER_BASH: &str = r#"run=$1; shift; command -v bash >/dev/null && exec bash -c "$run" bash "$@"; eval "$run""#;
 
 /// What a program may start besides itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -100,30 +108,102 @@ impl Run {
 
     /// A dispatch for a program, with names resolved to exact paths. Adjust it, then dispatch or stream it.
     /// Unless `args` says otherwise, output past the cap is stored and fetched, so the program finishes.
-    pub async fn prepare(&self, mut args: ExecArgs, allow: &Allow) -> Result<Dispatch, Error> {
-        let name = args.profile.as_deref().unwrap_or(DEFAULT_PROFILE);
-        let profile = self.client.recent_profile(name.strip_suffix("+probe").unwrap_or(name)).await?;
-        let cwd = args.cwd.as_ref().map_or(ADVICE.lookup.cwd.as_str(), SandboxPath::as_str);
+    pub async fn prepare(&self, args: ExecArgs, allow: &Allow) -> Result<Dispatch, Error> {
+        self.prepare_with_env(args, allow, &BTreeMap::new()).await
+    }
+
+    /// Like `prepare`, with variables for the program. They become a part of argv, so keep secrets out of them.
+    pub async fn prepare_with_env(
+        &self,
+        mut args: ExecArgs,
+        allow: &Allow,
+        env: &BTreeMap<String, String>,
+    ) -> Result<Dispatch, Error> {
+        args.on_output_cap.get_or_insert(OnOutputCap::Store);
+        let mut allowed = Vec::new();
+        if args.image.is_some() || args.snapshot.is_some() {
+            // Only the sandbox knows what is on its `PATH`.
+            args.profile.get_or_insert_with(|| LIVE_PROFILE.to_owned());
+            args.allow_all.get_or_insert(true);
+            args.argv = tool::with_env(env, args.argv)?;
+        } else {
+            allowed = self.resolve_programs(&mut args, allow, &tool::assignments(env)?).await?;
+        }
+        let mut dispatch = self.new_dispatch(args);
+        dispatch.allowed_executables = allowed;
+        Ok(dispatch)
+    }
+
+    /// A dispatch for a script that may start all that the profile approves. It takes the place of `args.argv`.
+    pub async fn prepare_shell(
+        &self,
+        script: &str,
+        mut args: ExecArgs,
+        env: &BTreeMap<String, String>,
+    ) -> Result<Dispatch, Error> {
+        let has_own_root = args.image.is_some() || args.snapshot.is_some();
+        let (shell, start) = if has_own_root { ("sh", PREFER_BASH) } else { ("bash", JOIN_AND_RUN) };
+        let lead = [shell, "-c", start, shell].into_iter().chain(has_own_root.then_some(JOIN_AND_RUN));
+        args.argv = lead.chain(tool::words(script)).map(str::to_owned).collect();
+        self.prepare_with_env(args, &Allow::All(Vec::new()), env).await
+    }
+
+    /// Runs a script in a sandbox of its own, under the default profile.
+    pub async fn shell(&self, script: &str) -> Result<Outcome, Error> {
+        self.client.dispatch(&self.prepare_shell(script, ExecArgs::default(), &BTreeMap::new()).await?).await
+    }
+
+    /// Makes this run's state, which must be new, a copy of another run's in the same org.
+    pub async fn copy_state_from(&self, other: &RunId) -> Result<(), Error> {
+        let (route, body) =
+            (routes::of_run(routes::STATE_COPY, &self.key), to_json(&StateCopy { from: other.clone() }));
+        typed::<Value>(self.client.ask(Method::POST, &route, body, Repeat::Never).await?).await.map(drop)
+    }
+
+    /// Puts the program's exact path in argv, behind the runtime's `env` if there are variables. Gives the allowlist.
+    async fn resolve_programs(
+        &self,
+        args: &mut ExecArgs,
+        allow: &Allow,
+        variables: &[String],
+    ) -> Result<Vec<SandboxPath>, Error> {
         let (all, others) = match allow {
             Allow::Nothing => (false, &[][..]),
             Allow::Programs(programs) => (false, &programs[..]),
             Allow::All(programs) => (true, &programs[..]),
         };
-        let all = all || args.allow_all == Some(true);
-        let programs = args.argv.iter().take(1).chain(others);
-        let mut allowed = programs
-            .map(|program| resolve(program, cwd, name, profile.as_deref(), all))
-            .collect::<Result<Vec<_>, _>>()?;
+        args.allow_all = all.then_some(true).or(args.allow_all);
+        let profile = args.profile.as_deref().unwrap_or(DEFAULT_PROFILE);
+        let cwd = args.cwd.as_ref().map_or(ADVICE.lookup.cwd.as_str(), SandboxPath::as_str);
+        let setter = (!variables.is_empty() && !args.argv.is_empty()).then(|| "env".to_owned());
+        let programs: Vec<_> = args.argv.iter().take(1).chain(&setter).chain(others).cloned().collect();
+        let mut allowed = self.resolve_all(profile, &programs, cwd, args.allow_all == Some(true)).await?;
         if let Some(program) = args.argv.first_mut() {
             *program = allowed[0].to_string();
         }
-        args.allow_all = all.then_some(true).or(args.allow_all);
-        args.on_output_cap.get_or_insert(OnOutputCap::Store);
+        if setter.is_some() {
+            if args.argv[0].contains('=') {
+                return Err(Error::Refused(ApiError::invalid(
+                    "env",
+                    "cannot be given to a program whose path holds `=`",
+                )));
+            }
+            args.argv.splice(..0, [allowed[1].to_string()].into_iter().chain(variables.iter().cloned()));
+        }
         allowed.sort();
         allowed.dedup();
-        let mut dispatch = self.new_dispatch(args);
-        dispatch.allowed_executables = allowed;
-        Ok(dispatch)
+        Ok(allowed)
+    }
+
+    pub(super) async fn resolve_all(
+        &self,
+        name: &str,
+        programs: &[String],
+        cwd: &str,
+        all: bool,
+    ) -> Result<Vec<SandboxPath>, Error> {
+        let profile = self.client.recent_profile(name.strip_suffix("+probe").unwrap_or(name)).await?;
+        programs.iter().map(|program| resolve(program, cwd, name, profile.as_deref(), all)).collect()
     }
 
     /// A dispatch for a browser's steps, through the proxy, that allows the profile's browser.

@@ -113,12 +113,8 @@ impl OutputStream {
         if line.get("stream").is_none() {
             let raw = carried_result(StatusCode::OK, line)?;
             let verifying = Stage::Verifying(raw, std::mem::take(&mut self.received).finish());
-            // Its end is at most moments away, and reading it lets the connection be used again.
-            if let Stage::Reading(mut lines) = std::mem::replace(&mut self.stage, verifying) {
-                tokio::spawn(tokio::time::timeout(
-                    std::time::Duration::from_secs(1),
-                    async move { lines.next().await },
-                ));
+            if let Stage::Reading(lines) = std::mem::replace(&mut self.stage, verifying) {
+                lines.release();
             }
             return Ok(None);
         }

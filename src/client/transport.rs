@@ -5,6 +5,7 @@ use std::fmt;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -131,6 +132,7 @@ pub struct Transport {
     endpoint: Arc<Endpoint>,
     authorization: Option<HeaderValue>,
     pool: reqwest::Client,
+    has_answered: Arc<AtomicBool>,
 }
 
 impl Transport {
@@ -163,7 +165,16 @@ impl Transport {
             return Err("an https URL needs this crate's `tls` feature".to_owned());
         }
         let pool = pool.build().map_err(|error| root_cause(&error))?;
-        Ok(Self { endpoint: endpoint.into(), authorization: token.map(bearer).transpose()?, pool })
+        Ok(Self {
+            endpoint: endpoint.into(),
+            authorization: token.map(bearer).transpose()?,
+            pool,
+            has_answered: Arc::default(),
+        })
+    }
+
+    pub(crate) fn has_reached_a_url(&self) -> bool {
+        matches!(*self.endpoint, Endpoint::Tcp { .. }) && self.has_answered.load(Ordering::Relaxed)
     }
 
     /// A request for `route`, a path with any query, that carries the token.
@@ -182,7 +193,8 @@ impl Transport {
         };
         let request = request.body(body).map_err(|error| unsendable(&error))?;
         let request = reqwest::Request::try_from(request).map_err(|error| unsendable(&root_cause(&error)))?;
-        self.pool.execute(request).await.map(Response::from).map_err(|error| {
+        let answer = self.pool.execute(request).await.inspect(|_| self.has_answered.store(true, Ordering::Relaxed));
+        answer.map(Response::from).map_err(|error| {
             let what = if error.is_connect() { "cannot connect to" } else { "no answer from" };
             let message = format!("{what} {}: {}", self.endpoint, root_cause(&error));
             TransportError { message, sent: !error.is_connect() }
@@ -250,6 +262,11 @@ impl Lines {
                 }
             }
         }
+    }
+
+    /// After the last line. The answer's end is at most moments away, and reading it frees the connection for reuse.
+    pub(crate) fn release(mut self) {
+        tokio::spawn(tokio::time::timeout(Duration::from_secs(1), async move { self.next().await }));
     }
 
     async fn refill(&mut self) -> Result<bool, TransportError> {

@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use protocol::verify::{Expected, Rule, TrustedKeys, Verifier};
-use protocol::wire::OperationResult;
-use serde_json::Value;
+use protocol::verify::{Rejection, Rule, TrustedKeys, Verifier};
 use tokio::sync::Mutex;
 
 use super::{Client, Error, pinning};
@@ -29,7 +27,6 @@ impl Trust {
         Self { source, development, verifier: Mutex::new(verifier) }
     }
 
-    /// Called before a dispatch too, so that trouble with keys shows before anything runs.
     pub async fn verifier(&self, client: &Client) -> Result<Arc<Verifier>, Error> {
         let mut held = self.verifier.lock().await;
         if let Some(verifier) = &*held {
@@ -45,8 +42,12 @@ impl Trust {
         Ok(held.insert(Arc::new(Verifier::new(keys).development(self.development))).clone())
     }
 
-    pub async fn verify(&self, client: &Client, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Error> {
-        let mut rejection = match self.verifier(client).await?.verify(raw, expected) {
+    pub async fn check<T>(
+        &self,
+        client: &Client,
+        verify: impl Fn(&Verifier) -> Result<T, Rejection>,
+    ) -> Result<T, Error> {
+        let mut rejection = match verify(&*self.verifier(client).await?) {
             Ok(result) => return Ok(result),
             Err(rejection) => rejection,
         };
@@ -54,7 +55,7 @@ impl Trust {
             // The daemon has restarted with a new key.
             (Rule::Key, KeySource::Daemon) => {
                 self.verifier.lock().await.take();
-                return self.verifier(client).await?.verify(raw, expected).map_err(Error::Evidence);
+                return verify(&*self.verifier(client).await?).map_err(Error::Evidence);
             }
             (Rule::Key, KeySource::Pinned(file)) => {
                 rejection.detail += &format!("; if the service's keys have changed, add it to {}", file.display());

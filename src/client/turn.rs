@@ -37,7 +37,12 @@ impl Turns {
         cancels.retain(|_, cancel| cancel.strong_count() > 0);
         let cancel = cancels.get(&op).and_then(Weak::upgrade).unwrap_or_default();
         cancels.insert(op, Arc::downgrade(&cancel));
-        Turn { cancel, began: Instant::now(), max_wait: self.max_wait, pause: FIRST_PAUSE }
+        Turn { cancel, ..self.anonymous() }
+    }
+
+    /// For a request that no cancel can name.
+    pub fn anonymous(&self) -> Turn {
+        Turn { cancel: Arc::default(), began: Instant::now(), max_wait: self.max_wait, pause: FIRST_PAUSE }
     }
 
     pub fn cancel(&self, op: &OpKey) {

@@ -103,9 +103,9 @@ impl Files {
     async fn save_file(&self, target: &Arc<Target>, file: &Artifact, place: &Place) -> Result<(), Error> {
         let saving = async {
             let download = self.download_output(file).await?;
-            let (target, path, listed, attributes) =
-                (target.clone(), place.path.clone(), file.clone(), file.attributes);
-            let (draft, file) = blocking(move || target.begin_file(&path, &listed)).await?;
+            let (target, path, attributes) = (target.clone(), place.path.clone(), file.attributes);
+            let bits = attributes.mode.unwrap_or(if file.executable { 0o777 } else { 0o666 });
+            let (draft, file) = blocking(move || target.begin_file(&path, bits)).await?;
             let mut file = tokio::fs::File::from_std(file);
             download.copy_to(&mut file).await?;
             let file = file.into_std().await;

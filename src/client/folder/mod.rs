@@ -1,7 +1,8 @@
 //! Moves files and whole folders between this machine and a run, with modes, times, symlinks and name bytes.
 
+pub(crate) mod archive;
 mod download;
-mod target;
+pub(crate) mod target;
 mod upload;
 
 use std::ffi::OsString;
@@ -26,12 +27,12 @@ pub struct Transfer {
     pub remarks: Vec<String>,
 }
 
-fn local(escaped: &str) -> PathBuf {
+pub(crate) fn local(escaped: &str) -> PathBuf {
     OsString::from_vec(unescape_name(escaped)).into()
 }
 
 /// Says which entry an error is about, and keeps its kind.
-fn about(what: String, error: impl Into<Error>) -> Error {
+pub(crate) fn about(what: String, error: impl Into<Error>) -> Error {
     match error.into() {
         Error::Io(error) => io::Error::new(error.kind(), format!("{what}: {error}")).into(),
         Error::Refused(mut refusal) => {
@@ -42,6 +43,6 @@ fn about(what: String, error: impl Into<Error>) -> Error {
     }
 }
 
-async fn blocking<T: Send + 'static>(job: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+pub(crate) async fn blocking<T: Send + 'static>(job: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
     tokio::task::spawn_blocking(job).await?
 }

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use protocol::wire::{Artifact, Attributes, Nanoseconds};
+use protocol::wire::{Attributes, Nanoseconds};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawMode, Timespec, Timestamps, UTIME_OMIT};
 use rustix::io::Errno;
 
@@ -53,9 +53,8 @@ impl Target {
         apply(&self.descend(path, enter)?.into(), attributes)
     }
 
-    pub fn begin_file(&self, path: &Path, file: &Artifact) -> io::Result<(Draft, File)> {
+    pub fn begin_file(&self, path: &Path, bits: u32) -> io::Result<(Draft, File)> {
         let draft = self.draft(path)?;
-        let bits = file.attributes.mode.unwrap_or(if file.executable { 0o777 } else { 0o666 });
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = rustix::fs::openat(&draft.folder, &draft.passing, flags, mode(bits))?;
         Ok((draft, file.into()))
@@ -67,6 +66,12 @@ impl Target {
         if let Some(time) = attributes.modified_ns {
             rustix::fs::utimensat(&draft.folder, &draft.passing, &times(time), AtFlags::SYMLINK_NOFOLLOW)?;
         }
+        draft.put_in_place()
+    }
+
+    pub fn hard_link(&self, path: &Path, first: &Path) -> io::Result<()> {
+        let (draft, folder) = (self.draft(path)?, self.descend(parent(first), enter)?);
+        rustix::fs::linkat(folder, name(first), &draft.folder, &draft.passing, AtFlags::empty())?;
         draft.put_in_place()
     }
 
