@@ -1,9 +1,10 @@
-"""Python for a sandbox: it makes a tree that is hard to copy, and describes one. Both work in `.`."""
+"""Python for a sandbox: it makes a tree in `.` that is hard to copy, and describes one."""
 
 MAKE = """
 import os, socket
 os.makedirs("shut/inner"), os.mkdir("empty"), os.mkfifo("fifo")
-for name, mode in (("file", 0o640), ("program", 0o6755), ("shut/inner/secret", 0), (b"\\xff\\n", 0o600)):
+modes = {"file": 0o640, "program": 0o6755, "shut/inner/secret": 0, b"\\xff\\n": 0o600}
+for name, mode in modes.items():
     with open(name, "w") as file:
         file.write(repr(name))
     os.chmod(name, mode)
