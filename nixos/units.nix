@@ -173,6 +173,24 @@ in
       };
     };
 
+  image =
+    { arguments, group }:
+    {
+      description = "One of Sandbox Supervisor's images";
+      inherit wantedBy;
+      wants = [ "sandbox-supervisor.service" ];
+      after = [ "sandbox-supervisor.service" ];
+      serviceConfig = confined // {
+        Type = "oneshot";
+        RemainAfterExit = true;
+        ExecStart = "${program} image ${arguments}";
+        Restart = "on-failure";
+        RestartSec = 60;
+        DynamicUser = true;
+        SupplementaryGroups = [ group ];
+      };
+    };
+
   gates =
     { audited }:
     {

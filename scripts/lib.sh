@@ -48,7 +48,7 @@ zig() {
 # scenarios ARG...: build the binary with its test controls, then vm-tests/run ARG...
 scenarios() {
     [[ " $* " != *" --guest "* || $(uname -m) == x86_64 ]] || skip "the guest needs an x86-64 host"
-    cargo build --locked --all-features
+    cargo build --locked --all-features --bins --examples
     if [[ ${ALLOW_SKIPS-} ]]; then vm-tests/run "$@"; else vm-tests/run --no-skips "$@"; fi
 }
 

@@ -3,6 +3,7 @@
   imports = [
     ./assertions.nix
     ./configuration.nix
+    ./images.nix
     ./profiles.nix
     ./proxy-only.nix
     ./services.nix

@@ -68,6 +68,7 @@ let
       systemd.services.sandbox-supervisor.serviceConfig.RestrictNamespaces = true;
     };
     "node would be denied the network" = service { profiles.node.egress = [ "example.org:443" ]; };
+    "the image empty needs either" = service { images.empty = { }; };
     "Set `worker.enable = true`" = service { gates.enable = true; };
   };
   onProxy."Set `networking.nftables.enable" = {
