@@ -87,11 +87,12 @@ export class Client {
   /**
    * Opens a live sandbox, which lasts until it is closed, is idle or reaches its lifetime.
    *
-   * It gets a run of its own, unless this client's was named or it has `state`, `inputs` or `outputs`.
+   * It is in this run. One from a snapshot gets a new run, so that it can go to the snapshot's host, unless it needs
+   * this one's files or this one was named.
    */
   async open(options: types.OpenOptions = {}): Promise<Sandbox> {
-    const isHere = this.#isNamed || options.state || options.inputs?.length || options.outputs?.length;
-    const home = isHere ? this : this.forRun();
+    const needsRun = this.#isNamed || options.state || options.inputs?.length || options.outputs?.length;
+    const home = options.snapshot === undefined || needsRun ? this : this.forRun();
     return new Sandbox(await open(this.#service, home.#names, home.#expire, options));
   }
 

@@ -30,6 +30,9 @@ function checkShape(raw: unknown, validate: (raw: unknown) => boolean): void {
 export function receipt(raw: unknown): Receipt {
   checkShape(raw, validateReceipt);
   if ((raw as Receipt).kind !== "command") throw new EvidenceError("shape", "kind", "must be command");
+  // No signature would cover these.
+  const unsigned = ["stdout", "stderr", "artifacts", "egress"].find((field) => field in (raw as Receipt));
+  if (unsigned) throw new EvidenceError("shape", unsigned, "is not a field here");
   return raw as Receipt;
 }
 

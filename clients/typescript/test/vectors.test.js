@@ -7,6 +7,7 @@ import { staysInside } from "../dist/folders.js";
 import { explain } from "../dist/hints.js";
 import { EvidenceError, Verifier } from "../dist/index.js";
 import { escapeName, unescapeName } from "../dist/names.js";
+import { Chain } from "../dist/receipts.js";
 import { digest } from "../dist/wire.js";
 
 const load = (name) => JSON.parse(readFileSync(new URL(`../../vectors/${name}`, import.meta.url), "utf8"));
@@ -32,6 +33,23 @@ test("each result breaks the rule and field that it names", () => {
     const received = given.received && { stdout: digest(given.received.stdout), stderr: digest(given.received.stderr) };
     const method = given.signedPart ? "verifySignedPart" : "verify";
     const found = verdict(() => verifier[method](result, given.dispatch ?? undefined, received ?? undefined));
+    assert.deepEqual([name, ...found], [name, rule, field]);
+  }
+});
+
+test("each live sandbox's records break the rule and field that they name", () => {
+  const { keys, manifest, dispatch, records, cases } = load("live.json");
+  const verifier = new Verifier(keys, { manifest });
+  // Only a gateway's ledger holds the signed parts of these records.
+  for (const { name, rule, field, command, ...given } of cases.filter(({ signedPart }) => !signedPart)) {
+    const found = verdict(() => {
+      const chain = new Chain(verifier.verifyOpening(records[given.opening], dispatch));
+      const received = command ? { stdout: digest(command.stdout), stderr: digest(command.stderr) } : undefined;
+      for (const receipt of given.receipts) {
+        chain.add(verifier.verifyReceipt(records[receipt], chain.opening, command?.request, received));
+      }
+      if (given.result) chain.close(verifier.verify(records[given.result], dispatch));
+    });
     assert.deepEqual([name, ...found], [name, rule, field]);
   }
 });
