@@ -7,7 +7,7 @@ use policy::egress::Target;
 use policy::manifest::Manifest;
 use protocol::wire::{Dispatch, Operation};
 use proxy::request;
-use sandbox::gate::{Exit, Report};
+use sandbox::gate::{Exit, Heard, Report};
 
 static MANIFEST: LazyLock<Manifest> = LazyLock::new(Manifest::built_in);
 
@@ -29,13 +29,14 @@ pub fn dispatch(body: &[u8]) {
     }
 }
 
-/// Whatever is sent, a report is three words and gives no exit status that a process cannot have.
+/// Whatever is sent, a report has one size, and gives no exit status or pid that a process cannot have.
 pub fn shell_report(packet: &[u8]) {
-    let Some(report) = Report::parse(packet) else { return };
-    assert_eq!(packet.len(), 12);
+    let Some(Heard { report, .. }) = Heard::parse(packet) else { return };
+    assert_eq!(packet.len(), 40);
     match report {
         Report::Exited(Exit::Code(code)) => assert!((0..=255).contains(&code)),
         Report::Exited(Exit::Signal(signal)) => assert!((1..=64).contains(&signal)),
+        Report::Started { pid } => assert!(pid.cast_signed() > 1),
         Report::Failed { errno, .. } => assert!(!errno.desc().is_empty()),
         _ => {}
     }

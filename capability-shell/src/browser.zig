@@ -36,7 +36,7 @@ pub fn run(request: *const Request) u32 {
     if (pid != 0) return payload.reapUntil(pid);
     payload.enterDomain(request);
     const script = readScript();
-    const proxy = variable(request, "http_proxy=") orelse gate.fail(.request, .INVAL);
+    const proxy = request.variable("http_proxy=") orelse gate.fail(.request, .INVAL);
     var page: steps.Page = .{
         .work = region(),
         .wait_ms = script.waitMs,
@@ -81,14 +81,6 @@ fn failed(page: *const steps.Page, err: steps.Error) steps.Outcome {
     });
     const in_tunnel = std.mem.endsWith(u8, why, "ERR_TUNNEL_CONNECTION_FAILED");
     return .{ .ending = if (in_tunnel) .tunnel_failed else .failed, .texts = .{ why, "" } };
-}
-
-fn variable(request: *const Request, prefix: []const u8) ?[]const u8 {
-    for (request.envp) |word| {
-        const entry = std.mem.span(word.?);
-        if (std.mem.startsWith(u8, entry, prefix)) return entry[prefix.len..];
-    }
-    return null;
 }
 
 fn region() []u8 {

@@ -13,7 +13,7 @@ const header_bytes = @sizeOf(request.Header);
 pub var message: [header_bytes + request.strings_max_bytes]u8 = undefined;
 var words: [request.words_max]request.Word = undefined;
 
-/// Reads the rest of the request, and makes its streams this process's own.
+/// Reads the rest of the request.
 pub fn receive(first: gate.Packet) request.Request {
     if (first.bytes.len < header_bytes) gate.fail(.request, .INVAL);
     const header = std.mem.bytesToValue(request.Header, first.bytes[0..header_bytes]);
@@ -24,20 +24,25 @@ pub fn receive(first: gate.Packet) request.Request {
 
     var go = request.parse(header, message[header_bytes..end], &words) catch gate.fail(.request, .INVAL);
     go.ruleset = first.descriptors[3];
-    for (first.descriptors[0..3], 0..) |given, standard| {
-        const stream = given orelse gate.fail(.request, .BADF);
+    for (&go.streams, first.descriptors[0..3]) |*stream, given| stream.* = given orelse gate.fail(.request, .BADF);
+    return go;
+}
+
+/// Makes the request's streams this process's own.
+pub fn adoptStreams(go: *const request.Request) void {
+    for (go.streams, 0..) |stream, standard| {
         _ = gate.must(.spawn, linux.dup3(stream, @intCast(standard), 0));
         _ = linux.close(stream);
     }
-    return go;
 }
 
 pub fn run(go: *const request.Request) u32 {
     switch (go.handler) {
         .artifact_read => files.read(go.*),
         .artifact_write => files.write(go.*),
-        .exec_argv => return payload.awaitChildren(payload.exec(go)),
+        .exec_argv => return payload.awaitChildren(payload.reapUntil(payload.spawn(go))),
         .browser_action => return browser.run(go),
+        .open_sandbox => gate.fail(.request, .INVAL),
     }
     return 0;
 }

@@ -7,14 +7,30 @@ pub const fd: i32 = 3;
 pub const packet_max_bytes = 64 * 1024;
 
 /// The first four bytes of each packet from the supervisor.
-pub const Order = enum(u32) { confine = 0x534e_4301, limit_stack = 0x534e_4302, go = 0x534e_4303, expose = 0x534e_4304, _ };
+pub const Order = enum(u32) { confine = 0x534e_4301, limit_stack = 0x534e_4302, go = 0x534e_4303, expose = 0x534e_4304, signal = 0x534e_4305, kill = 0x534e_4306, _ };
 
-pub const Event = enum(u32) { hello = 1, ready = 2, confined = 3, exited = 4, failed = 5, outlived = 6 };
+pub const Event = enum(u32) { hello = 1, ready = 2, confined = 3, exited = 4, failed = 5, outlived = 6, started = 7, gone = 8 };
 
 /// What went wrong in a `failed` report.
 pub const Stage = enum(u32) { none = 0, landlock = 1, request = 2, spawn = 3, cwd = 4, exec = 5, file = 6 };
 
-const Report = extern struct { event: Event, stage: Stage, value: u32 };
+/// What a command's processes have used.
+pub const Account = extern struct {
+    user_us: u64 = 0,
+    system_us: u64 = 0,
+    max_rss_bytes: u64 = 0,
+
+    pub fn add(account: *Account, usage: linux.rusage) void {
+        account.user_us += @intCast(usage.utime.sec * std.time.us_per_s + usage.utime.usec);
+        account.system_us += @intCast(usage.stime.sec * std.time.us_per_s + usage.stime.usec);
+        account.max_rss_bytes = @max(account.max_rss_bytes, @as(u64, @intCast(usage.maxrss)) * 1024);
+    }
+};
+
+pub const Report = extern struct { event: Event, stage: Stage = .none, value: u32 = 0, command: u32, account: Account = .{} };
+
+/// The number of the live command that this process reports on. It is 0 in pid 1.
+pub var command: u32 = 0;
 
 pub const Packet = struct {
     bytes: []u8,
@@ -60,15 +76,15 @@ pub fn receive(buffer: []u8) Packet {
 }
 
 pub fn report(event: Event, value: u32) void {
-    send(.{ .event = event, .stage = .none, .value = value });
+    send(.{ .event = event, .value = value, .command = command });
 }
 
-fn send(message: Report) void {
+pub fn send(message: Report) void {
     if (linux.write(fd, std.mem.asBytes(&message), @sizeOf(Report)) != @sizeOf(Report)) quit();
 }
 
 pub fn fail(stage: Stage, errno: linux.E) noreturn {
-    send(.{ .event = .failed, .stage = stage, .value = @intFromEnum(errno) });
+    send(.{ .event = .failed, .stage = stage, .value = @intFromEnum(errno), .command = command });
     quit();
 }
 
@@ -90,6 +106,6 @@ pub fn closeOnExec(descriptor: i32) void {
     _ = must(.spawn, linux.fcntl(descriptor, linux.F.SETFD, linux.FD_CLOEXEC));
 }
 
-test "a report is three words" {
-    try std.testing.expectEqual(12, @sizeOf(Report));
+test "a report has no padding" {
+    try std.testing.expectEqual(40, @sizeOf(Report));
 }

@@ -9,6 +9,15 @@ pub const Handler = enum(u32) {
     artifact_write = 2,
     exec_argv = 3,
     browser_action = 4,
+    open_sandbox = 5,
+};
+
+pub const Flags = packed struct(u32) {
+    /// The streams are a terminal, which becomes the program's controlling one.
+    terminal: bool = false,
+    /// A missing `cwd` is an error.
+    cwd_exists: bool = false,
+    _: u30 = 0,
 };
 
 pub const strings_max_bytes = 2 * 1024 * 1024;
@@ -19,6 +28,8 @@ pub const Header = extern struct {
     handler: u32,
     argument_count: u32,
     variable_count: u32,
+    command: u32,
+    flags: Flags,
     string_bytes: u64,
     offset_bytes: u64,
     length_bytes: u64,
@@ -29,6 +40,9 @@ pub const Word = ?[*:0]u8;
 
 pub const Request = struct {
     handler: Handler,
+    /// Its number in a live sandbox, or 0.
+    command: u32,
+    flags: Flags,
     /// Made if it is missing, as is `cwd`.
     home: [:0]u8,
     cwd: [:0]u8,
@@ -39,7 +53,17 @@ pub const Request = struct {
     length_bytes: u64,
     /// The payload's RLIMIT_RSS, which only advises.
     resident_bytes: u64,
+    streams: [3]i32 = @splat(-1),
     ruleset: ?i32 = null,
+
+    /// The value after `lead`, which is a name with its `=`.
+    pub fn variable(request: *const Request, lead: []const u8) ?[:0]const u8 {
+        for (request.envp) |entry| {
+            const text = std.mem.span(entry.?);
+            if (std.mem.startsWith(u8, text, lead)) return text[lead.len..];
+        }
+        return null;
+    }
 };
 
 pub const Error = error{ UnknownHandler, Malformed };
@@ -60,6 +84,8 @@ pub fn parse(header: Header, strings: []u8, words: []Word) Error!Request {
     if (rest.len != 0) return error.Malformed;
     return .{
         .handler = handler,
+        .command = header.command,
+        .flags = header.flags,
         .home = home,
         .cwd = cwd,
         .argv = words[0..argv_end :null],

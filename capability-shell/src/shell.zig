@@ -1,10 +1,11 @@
-//! capability-shell: pid 1 of a sandbox. It waits at the gate, runs one command and reports how it ended.
+//! capability-shell: pid 1 of a sandbox. It waits at the gate, runs one command or many, and reports how each ended.
 
 const std = @import("std");
 const linux = std.os.linux;
 const options = @import("options");
 const command = @import("command.zig");
 const gate = @import("gate.zig");
+const live = @import("live.zig");
 
 pub const std_options: std.Options = .{ .keep_sigpipe = true, .enable_segfault_handler = false };
 pub const panic = std.debug.no_panic;
@@ -17,9 +18,12 @@ pub fn main() noreturn {
     _ = linux.prctl(@intFromEnum(linux.PR.SET_NAME), @intFromPtr("capability-shell"), 0, 0, 0);
     const confined_by_init = std.os.argv.len == 2;
     const go = command.receive(waitForGo(confined_by_init));
+    command.adoptStreams(&go);
+    if (go.handler == .open_sandbox) live.prepare();
 
     // Until now only the supervisor could look, and it had to. From here on the payload must not.
     _ = gate.must(.spawn, linux.prctl(@intFromEnum(linux.PR.SET_DUMPABLE), @intFromBool(is_exposed), 0, 0, 0));
+    if (go.handler == .open_sandbox) live.serve(go.ruleset);
     gate.report(.exited, command.run(&go));
 
     // The supervisor ends the sandbox, so that the kernel's account of this process reaches it.
@@ -46,4 +50,5 @@ fn waitForGo(confined: bool) gate.Packet {
 
 test {
     _ = command;
+    _ = live;
 }

@@ -46,6 +46,7 @@ pub struct Config {
     pub pins: Pins,
     pub uids: Uids,
     pub admission: Admission,
+    pub live: Live,
     pub pool: Pool,
     pub disk: Disk,
     pub store: StoreLimits,
@@ -71,6 +72,7 @@ impl Default for Config {
             pins: Pins::default(),
             uids: Uids::default(),
             admission: Admission::default(),
+            live: Live::default(),
             pool: Pool::default(),
             disk: Disk::default(),
             store: StoreLimits::default(),
@@ -123,6 +125,12 @@ impl Config {
         {
             self.root = state.join("sandbox-supervisor/root");
         }
+    }
+
+    /// `live`, within the uids that are left. Health's own sandbox takes one.
+    pub fn live_bounds(&self) -> Live {
+        let left = (self.uids.count as usize).saturating_sub(self.admission.max_concurrent + self.pool.max + 1);
+        Live { max: self.live.max.min(left), ..self.live }
     }
 
     fn apply_variables(&mut self, lookup: impl Fn(&str) -> Option<OsString>) {

@@ -92,6 +92,21 @@ impl Admission {
     }
 }
 
+/// How many live sandboxes may be open.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Live {
+    /// It is lowered to the uids that one-shot operations and the pool leave.
+    pub max: usize,
+    pub max_per_org: usize,
+}
+
+impl Default for Live {
+    fn default() -> Self {
+        Self { max: 768, max_per_org: 512 }
+    }
+}
+
 /// Sandboxes that are built ahead of time and wait at the gate.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]

@@ -13,6 +13,11 @@ pub enum Step {
     Link,
     Go,
     Run,
+    /// A live sandbox is about to give out its opening.
+    Open,
+    Command,
+    Receipt,
+    Close,
     Reap,
     Collect,
     Commit,

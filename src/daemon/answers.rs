@@ -24,7 +24,7 @@ use super::{Daemon, to_json};
 
 const JSON: &str = "application/json";
 
-type Pieces = BoxStream<'static, io::Result<Bytes>>;
+pub type Pieces = BoxStream<'static, io::Result<Bytes>>;
 
 /// One caller's hold on an operation's answer.
 pub struct Answer {

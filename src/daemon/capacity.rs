@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use config::Config;
 use policy::admission::Admitted;
-use protocol::wire::{ApiError, ErrorCode};
+use policy::manifest::Handler;
+use protocol::wire::{ApiError, ErrorCode, MEMORY_MIN_BYTES};
 use sandbox::host::load::{Booking, Demand, Load};
 use server::holding;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -97,9 +98,12 @@ impl Capacity {
     }
 
     /// First come, first served. Until it has been looked at, an operation is taken to be one busy, growing thread.
-    pub async fn turn(&self, Admitted { limits, .. }: &Admitted) -> Turn {
+    /// A live sandbox opens empty.
+    pub async fn turn(&self, Admitted { limits, kind, .. }: &Admitted) -> Turn {
         let _held = Arc::clone(&self.running).acquire_owned().await.ok();
-        let demand = Demand { cpu_millis: limits.cpu_max.millis().min(1000), memory_bytes: limits.memory_max_bytes };
+        let memory_bytes =
+            if kind.handler == Handler::OpenSandbox { MEMORY_MIN_BYTES } else { limits.memory_max_bytes };
+        let demand = Demand { cpu_millis: limits.cpu_max.millis().min(1000), memory_bytes };
         Turn { _held, booking: Arc::new(self.load.admit(demand).await) }
     }
 }

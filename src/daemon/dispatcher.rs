@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use policy::admission::{self, Admitted, Verdict};
-use protocol::wire::{ApiError, Dispatch, ErrorCode, Network, Reason, Submitted};
+use protocol::wire::{ApiError, Dispatch, ErrorCode, Network, Operation, Reason, Submitted};
 use sandbox::Parked;
-use sandbox::command::{Forward, Interruption, Watchdog};
+use sandbox::command::{Forward, Interruption};
 use sandbox::host::network::Unavailable;
-use store::{Hold, StateLease};
-use tokio::sync::OwnedSemaphorePermit;
+use store::Hold;
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 
 use super::answers::Answer;
 use super::capacity::Turn;
@@ -19,19 +19,26 @@ use super::disk_admission::Berth;
 use super::registry::{Known, Live, Registered};
 use super::{Daemon, to_json};
 use crate::evidence::{Outcome, Subject};
+use crate::live::{self, Clerk, LiveSandbox};
 use crate::metrics::{Phase, Timings};
-use crate::operation::{self, Job};
+use crate::operation::{self, Job, Work, verdicts};
 
 /// What an admitted dispatch holds while it waits.
 struct Ticket {
     admitted: Admitted,
     run: Hold,
-    state: Option<StateLease>,
     place: OwnedSemaphorePermit,
+    live_place: Option<live::Place>,
 }
 
 /// All that is given back before the caller gets its answer, so that its next dispatch finds room.
-type Holdings = (Berth, Turn, OwnedSemaphorePermit, Option<OwnedSemaphorePermit>);
+struct Holdings {
+    /// A live sandbox gives these back once it is open.
+    slots: (Turn, OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+    live_place: Option<live::Place>,
+    run: Hold,
+    lasting: (Berth, Option<OwnedMutexGuard<()>>),
+}
 
 impl Daemon {
     /// `memory` is the request's share of `maxRequestBytes`. The operation goes on if the caller leaves.
@@ -59,10 +66,18 @@ impl Daemon {
             }
             Registered::New(live, ticket) => (live, ticket),
         };
+        if let Operation::OpenSandbox(_) = dispatch.operation {
+            live.sandbox.get_or_init(|| Arc::new(LiveSandbox::new(Arc::clone(&live.handle))));
+        }
+        if let Some(args) = dispatch.operation.exec().filter(|args| args.keeps_stdin_open()) {
+            let inline = args.stdin_encoding.unwrap_or_default().decode(args.stdin.as_deref().unwrap_or_default());
+            live.has_open_stdin.get_or_init(|| live.handle.count_inline_stdin(inline.unwrap_or_default().len() as u64));
+        }
         let answer = Answer { spool: Arc::clone(&live.spool), waiting: None };
         match ticket {
             Ok(ticket) => {
-                let forward = is_streamed.then(|| self.results.forward(&live));
+                let writer = || self.results.writer(&live, Arc::clone(&live.spool), Arc::clone(&live.handle));
+                let forward = is_streamed.then(|| Box::new(writer()) as Box<dyn Forward>);
                 tokio::spawn(Arc::clone(self).queue(live, submitted, ticket, forward, memory));
             }
             Err(denial) => Arc::clone(self).end_unstarted(live, submitted, denial, Duration::ZERO),
@@ -97,11 +112,15 @@ impl Daemon {
             Ok(admitted) => admitted,
             Err(denial) => return Ok(Err(denial)),
         };
-        let place = self.capacity.join_queue()?;
+        let is_live = matches!(dispatch.operation, Operation::OpenSandbox(_));
+        if is_live && !admitted.kind.open && self.host.landlock_abi.is_none() {
+            let message = "without Landlock, a live sandbox cannot be held to a list of executables; allow all";
+            return Ok(Err(Verdict::new(Reason::ExecutableNotAllowed, message)));
+        }
+        let live_place = is_live.then(|| self.live_places.take(dispatch.run_key(), dispatch.operation.setup().state));
+        let (live_place, place) = (live_place.transpose()?, self.capacity.join_queue()?);
         let run = self.services.store.hold_run(&dispatch.run_key())?;
-        let wants_state = dispatch.operation.setup().state;
-        let state = wants_state.then(|| self.services.store.lock_state(&dispatch.run_key())).transpose()?;
-        Ok(Ok(Ticket { admitted, run, state, place }))
+        Ok(Ok(Ticket { admitted, run, place, live_place }))
     }
 
     async fn queue(
@@ -114,29 +133,35 @@ impl Daemon {
     ) {
         let arrived = Instant::now();
         let wait = async {
-            (
-                self.disk_admission.berth(&live.key.run.org, &ticket.admitted).await,
-                self.capacity.turn(&ticket.admitted).await,
-            )
+            let wants_state = submitted.dispatch.operation.setup().state;
+            let state_turn = if wants_state { Some(self.state_lines.turn(&live.key.run).await) } else { None };
+            let berth = self.disk_admission.berth(&live.key.run.org, &ticket.admitted).await;
+            (state_turn, berth, self.capacity.turn(&ticket.admitted).await)
         };
         let turn = tokio::select! {
             biased;
             () = live.interrupted.notified() => None,
             turn = wait => Some(turn),
         };
-        let Some((berth, turn)) = turn else {
+        let Some((state_turn, berth, turn)) = turn else {
             drop(ticket);
             let verdict = Verdict::from(live.handle.seal().unwrap_or(Interruption::Shutdown));
             return self.end_unstarted(live, submitted, verdict, arrived.elapsed());
         };
         // It may have changed while the operation waited.
-        if let Some(check) = self.readiness.unsafe_setting() {
-            drop((ticket, berth, turn));
-            let verdict = Verdict::new(Reason::SandboxSetupFailed, format!("the host has become NO_GO ({check})"));
-            return self.end_unstarted(live, submitted, verdict, arrived.elapsed());
-        }
+        let is_unsafe =
+            |check| Verdict::new(Reason::SandboxSetupFailed, format!("the host has become NO_GO ({check})"));
+        let state = state_turn.as_ref().map(|_| self.services.store.lock_state(&live.key.run)).transpose();
+        let state = state.map_err(|error| verdicts::of_error(&error.into(), Reason::HandlerFailed));
+        let state = match self.readiness.unsafe_setting().map_or(state, |check| Err(is_unsafe(check))) {
+            Ok(state) => state,
+            Err(verdict) => {
+                drop((ticket, berth, turn));
+                return self.end_unstarted(live, submitted, verdict, arrived.elapsed());
+            }
+        };
         live.is_running.store(true, Ordering::Relaxed);
-        let Ticket { admitted, run, state, place } = ticket;
+        let Ticket { admitted, run, place, live_place } = ticket;
         let job = Job {
             submitted,
             admitted,
@@ -146,32 +171,41 @@ impl Daemon {
             booking: Arc::clone(&turn.booking),
         };
         let handle = Arc::clone(&live.handle);
-        let mut running =
-            tokio::task::spawn_blocking(move || self.run(&live, job, run, forward, (berth, turn, place, memory)));
-        while tokio::time::timeout(Watchdog::PERIOD, &mut running).await.is_err() {
-            handle.enforce();
+        let holdings = Holdings { slots: (turn, place, memory), live_place, run, lasting: (berth, state_turn) };
+        tokio::select! {
+            _ = tokio::task::spawn_blocking(move || self.run(&live, job, forward, holdings)) => {}
+            _ = handle.guard() => {}
         }
     }
 
-    fn run(&self, live: &Live, mut job: Job, hold: Hold, forward: Option<Box<dyn Forward>>, holdings: Holdings) {
+    fn run(&self, live: &Live, mut job: Job, forward: Option<Box<dyn Forward>>, holdings: Holdings) {
         let dispatch = &job.submitted.dispatch;
         let _span =
             tracing::error_span!("operation", org = %dispatch.org_id, run = %dispatch.run_id, id = %dispatch.id)
                 .entered();
         let (run, mut timings) = (dispatch.run_key(), Timings::after_queue(job.queued));
         if let Err(verdict) = self.results.start(&Subject::of(&job.submitted)) {
-            drop((holdings, job.state.take(), hold));
+            drop((job.state.take(), holdings));
             return self.publish(live, &job.submitted, verdict.into(), timings);
         }
+        let Holdings { slots, live_place, run: hold, lasting } = holdings;
         self.services.store.begin(&hold, &run, dispatch.run_expire_seconds);
         let (parked, in_use) = self.pool.take(&job.admitted.kind);
         let parked = parked.filter(Parked::is_current);
         self.metrics.count_start(parked.is_some());
-        let operate = AssertUnwindSafe(|| operation::operate(&self.services, &job, parked, forward, &mut timings));
+        let (mut slots, mut in_use) = (Some(slots), Some(in_use));
+        let work = match live.sandbox.get().zip(live_place.as_ref()) {
+            Some((sandbox, place)) => {
+                let taken = (slots.take(), in_use.take());
+                Work::Live(Box::new(Clerk::new(self, live, &job, sandbox, place, || drop(taken))))
+            }
+            None => Work::OneShot(forward),
+        };
+        let operate = AssertUnwindSafe(|| operation::operate(&self.services, &job, parked, work, &mut timings));
         let (outcome, remains) = catch_unwind(operate).unwrap_or_else(|_| (after_panic(), None));
         self.services.store.unpin_inputs(&live.key);
         self.services.store.touch(&run);
-        drop((holdings, job.state.take(), hold));
+        drop((job.state.take(), slots, live_place, lasting, hold));
         self.publish(live, &job.submitted, outcome, timings);
         drop((remains, in_use));
         self.has_worked.notify_one();
@@ -190,6 +224,7 @@ impl Daemon {
 
     fn publish(&self, live: &Live, submitted: &Submitted, mut outcome: Outcome, mut timings: Timings) {
         live.handle.seal();
+        live.sandbox.get().into_iter().for_each(|sandbox| sandbox.end());
         if outcome.launched.is_none() {
             // Any other operation has removed them before it stored its outputs.
             self.remove_staged(&submitted.dispatch);
@@ -198,7 +233,7 @@ impl Daemon {
             outcome.note(Verdict::new(Reason::StoreFull, format!("the streamed output could not be kept: {cause}")));
         }
         let subject = Subject::of(submitted);
-        let result = self.witness.sign(&subject, outcome);
+        let (result, _) = self.witness.sign(&subject, outcome);
         let json = self.capacity.count_result(to_json(&result));
         timings.finished(Phase::Sign);
         self.failures.note(&result);

@@ -10,6 +10,7 @@ mod files;
 mod images;
 mod journal;
 mod listings;
+mod live;
 mod metrics;
 mod operation;
 mod pool;
@@ -22,6 +23,7 @@ mod routes;
 mod server;
 mod socket;
 mod spool;
+mod state_lines;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -57,6 +59,8 @@ struct Daemon {
     results: Arc<results::Results>,
     capacity: capacity::Capacity,
     disk_admission: disk_admission::DiskAdmission,
+    live_places: Arc<live::Places>,
+    state_lines: state_lines::StateLines,
     pool: Arc<pool::Pool>,
     metrics: metrics::Metrics,
     failures: listings::Failures,
@@ -109,6 +113,8 @@ impl Daemon {
                 load::supply(host.cgroups.as_ref().map(|branch| &*branch.path))?,
             ),
             disk_admission: disk_admission::DiskAdmission::new(&config, &services)?,
+            live_places: live::Places::new(config.live_bounds()),
+            state_lines: state_lines::StateLines::default(),
             failures: listings::Failures::default(),
             metrics: metrics::Metrics::default(),
             is_draining: AtomicBool::new(false),

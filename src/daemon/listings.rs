@@ -67,7 +67,11 @@ fn summary(live: &Live) -> OpSummary {
         org_id: live.key.run.org.clone(),
         run_id: live.key.run.run.clone(),
         id: live.key.id.clone(),
-        state: if live.has_started() { OpState::Running } else { OpState::Queued },
+        state: match (live.is_open(), live.has_started()) {
+            (true, _) => OpState::Open,
+            (_, true) => OpState::Running,
+            _ => OpState::Queued,
+        },
         age_ms: live.arrived.elapsed().as_millis() as u64,
         cpu_time_ms: usage.as_ref().map(|usage| usage.cpu_time.as_millis() as u64),
         memory_bytes: usage.map(|usage| usage.memory_bytes),

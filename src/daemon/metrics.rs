@@ -8,7 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use protocol::wire::{OperationResult, Reason};
+use protocol::wire::{OperationResult, Reason, Receipt};
 
 type Labels<const COUNT: usize> = [(&'static str, String); COUNT];
 
@@ -44,6 +44,7 @@ impl Timings {
 
 pub struct Metrics {
     operations: Family<Labels<2>, Counter>,
+    commands: Family<Labels<2>, Counter>,
     starts: Family<Labels<1>, Counter>,
     phases: Family<Labels<1>, Histogram, fn() -> Histogram>,
     cleanup_failures: Counter,
@@ -56,6 +57,7 @@ impl Default for Metrics {
     fn default() -> Self {
         Self {
             operations: Family::default(),
+            commands: Family::default(),
             starts: Family::default(),
             phases: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_1, 4.0, 12))),
             cleanup_failures: Counter::default(),
@@ -66,6 +68,11 @@ impl Default for Metrics {
 impl Metrics {
     pub fn count_start(&self, is_warm: bool) {
         self.starts.get_or_create(&[("start", if is_warm { "warm" } else { "cold" }.to_owned())]).inc();
+    }
+
+    pub fn count_command(&self, Receipt { status, reason, .. }: &Receipt) {
+        let reason = reason.as_ref().map_or("", Reason::as_str);
+        self.commands.get_or_create(&[("status", status.as_str().to_owned()), ("reason", reason.to_owned())]).inc();
     }
 
     pub fn count_result(&self, result: &OperationResult, timings: &Timings) {
@@ -86,6 +93,7 @@ impl Metrics {
     pub fn registry(&self, readings: &[Reading]) -> Registry {
         let mut registry = Registry::with_prefix("sandbox");
         registry.register("operations", "Finished operations by status and reason", self.operations.clone());
+        registry.register("commands", "Live sandboxes' finished commands by status and reason", self.commands.clone());
         registry.register("starts", "Operations by whether a sandbox was parked for them", self.starts.clone());
         registry.register("phase_seconds", "Time in each phase of an operation", self.phases.clone());
         registry.register("cleanup_failures", "Operations that left something behind", self.cleanup_failures.clone());

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use sandbox::command::{CommandHandle, Interruption};
 use tokio::sync::Notify;
 
 use super::journal::Place;
+use super::live::LiveSandbox;
 use super::result_budget::{Account, Charge, ResultBudget};
 use super::spool::{Spool, SpoolFile};
 
@@ -38,6 +39,9 @@ pub struct Live {
     pub spool: Arc<Spool>,
     /// What its org's results take of the disk.
     pub account: Arc<Account>,
+    /// Both are set with its registration, if they apply.
+    pub sandbox: OnceLock<Arc<LiveSandbox>>,
+    pub has_open_stdin: OnceLock<()>,
     dispatch: u64,
 }
 
@@ -50,6 +54,10 @@ impl Live {
 
     pub async fn result(&self) -> Bytes {
         self.spool.result().await
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.sandbox.get().is_some_and(|sandbox| sandbox.is_open())
     }
 
     pub fn has_started(&self) -> bool {
@@ -189,6 +197,8 @@ impl Registry {
             is_running: AtomicBool::new(false),
             spool: Arc::default(),
             account: Arc::clone(&tables.orgs.entry(org).or_default().account),
+            sandbox: OnceLock::new(),
+            has_open_stdin: OnceLock::new(),
             dispatch,
         });
         for pattern in [(id, Some(org), Some(run)), (id, Some(org), None), (id, None, Some(run)), (id, None, None)] {

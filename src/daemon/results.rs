@@ -12,7 +12,7 @@ use bytes::Bytes;
 use config::Admission;
 use policy::admission::Verdict;
 use protocol::wire::{Reason, RunKey};
-use sandbox::command::Forward;
+use sandbox::command::CommandHandle;
 
 use super::journal::{self, End, Journal, Place};
 use super::registry::{Beside, Known, Live, Registry};
@@ -54,20 +54,15 @@ impl Results {
         let results = Self { registry, journal, budget, in_memory: Arc::default(), memory_max_bytes };
         for subject in cut_off {
             tracing::warn!(org = %subject.org_id, run = %subject.run_id, id = %subject.id, "a crash cut an operation off");
-            results.finish(&subject, &Arc::default(), to_json(&witness.sign(&subject, after_crash())));
+            results.finish(&subject, &Arc::default(), to_json(&witness.sign(&subject, after_crash()).0));
         }
         results.expire();
         Ok(results)
     }
 
-    /// Where a streamed operation's output goes.
-    pub fn forward(&self, live: &Live) -> Box<dyn Forward> {
-        Box::new(Writer {
-            spool: Arc::clone(&live.spool),
-            handle: Arc::clone(&live.handle),
-            budget: Arc::clone(&self.budget),
-            account: Arc::clone(&live.account),
-        })
+    /// Where the lines of an operation, or of a command in it, go. If the disk refuses them, `handle` is interrupted.
+    pub fn writer(&self, live: &Live, spool: Arc<Spool>, handle: Arc<CommandHandle>) -> Writer {
+        Writer { spool, handle, budget: Arc::clone(&self.budget), account: Arc::clone(&live.account) }
     }
 
     /// An operation may run only once this has succeeded.

@@ -16,13 +16,15 @@ use futures_util::{StreamExt, stream};
 use protocol::routes;
 use protocol::wire::{
     self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, OpId, OpKey, OpState,
+    Operation,
 };
 use sandbox::command::Interruption;
 use serde_json::json;
 use server::Params;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::registry::Known;
-use super::{Daemon, disk_admission, files, images, listings, to_json};
+use super::{Daemon, disk_admission, files, images, listings, live, to_json};
 
 const JSON: &str = "application/json";
 const CANCEL_BODY_MAX_BYTES: usize = 64 << 10;
@@ -44,6 +46,7 @@ pub fn router(daemon: &Arc<Daemon>) -> Router {
         .route(routes::KEYS, get(async |State(daemon): Shared| Json(daemon.keys.clone())))
         .route(routes::OPENAPI, get(async || Json(protocol::wire::openapi())))
         .route(routes::METRICS, get(render_metrics))
+        .merge(live::routes())
         .merge(images::routes());
     server::with_fallbacks(
         own.with_state(Arc::clone(daemon))
@@ -58,8 +61,22 @@ pub(super) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Sen
 }
 
 impl Daemon {
-    fn request_timeout(&self) -> Duration {
+    pub(super) fn request_timeout(&self) -> Duration {
         Duration::from_secs(self.config.admission.request_timeout_seconds)
+    }
+
+    /// Reads a dispatch or a command, and returns it with its share of `maxRequestBytes`.
+    pub(super) async fn read_request<T: Send + 'static>(
+        &self,
+        body: Body,
+        parse: fn(&[u8]) -> Result<T, ApiError>,
+    ) -> Result<(T, Option<OwnedSemaphorePermit>), ApiError> {
+        let mut memory = None;
+        let reserve = |bytes| self.capacity.reserve_request(&mut memory, bytes);
+        let body = server::read_body_within(body, BODY_MAX_BYTES, self.request_timeout(), reserve).await?;
+        let parsed =
+            if body.len() <= INLINE_PARSE_MAX_BYTES { parse(&body) } else { off_thread(move || parse(&body)).await? };
+        Ok((parsed?, memory))
     }
 
     pub(super) async fn refresh_readiness(self: &Arc<Self>) {
@@ -73,15 +90,10 @@ impl Daemon {
 }
 
 async fn dispatch(State(daemon): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
-    let mut memory = None;
-    let reserve = |bytes| daemon.capacity.reserve_request(&mut memory, bytes);
-    let body = server::read_body_within(body, BODY_MAX_BYTES, daemon.request_timeout(), reserve).await?;
-    let submitted = if body.len() <= INLINE_PARSE_MAX_BYTES {
-        Dispatch::parse(&body)
-    } else {
-        off_thread(move || Dispatch::parse(&body)).await?
-    }?;
-
+    let (submitted, memory) = daemon.read_request(body, Dispatch::parse).await?;
+    if matches!(submitted.dispatch.operation, Operation::OpenSandbox(_)) {
+        return Err(ApiError::invalid("op", format!("a live sandbox is opened at {}", routes::SANDBOXES)));
+    }
     let is_streamed = server::wants_stream(&headers);
     let answer = daemon.submit(submitted, is_streamed, memory).await?;
     Ok(if is_streamed { answer.streamed() } else { answer.whole().await })
@@ -147,11 +159,13 @@ async fn render_metrics(State(daemon): Shared) -> Result<Response, ApiError> {
     let registry = off_thread(move || {
         let (live, store) = (daemon.registry.live(), &daemon.services.store);
         let (stored, space, is_low) = (store.usage()?, store.space_when_grown()?, store.shortage()?.is_some());
-        let running = live.iter().filter(|live| live.has_started()).count();
+        let (started, open) =
+            (live.iter().filter(|live| live.has_started()).count(), live.iter().filter(|live| live.is_open()).count());
         Ok::<_, ApiError>(daemon.metrics.registry(&[
             ("ready", "Whether the daemon accepts work", daemon.readiness.obstacle().is_none().into()),
-            ("running", "Operations that are running", running as u64),
-            ("queued", "Operations that wait for their turn", (live.len() - running) as u64),
+            ("running", "Operations that are running", started.saturating_sub(open) as u64),
+            ("open", "Live sandboxes", open as u64),
+            ("queued", "Operations that wait for their turn", (live.len() - started) as u64),
             ("parked", "Sandboxes that wait at the gate", daemon.pool.parked() as u64),
             ("leases", "Network leases in use", daemon.services.network.leases_in_use() as u64),
             ("store_runs", "Runs that hold artifacts or a state", stored.runs),

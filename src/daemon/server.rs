@@ -72,7 +72,7 @@ impl Stoppers {
 /// One thread serves HTTP. Each operation blocks on a thread of its own.
 fn new_runtime(config: &Config) -> std::io::Result<Runtime> {
     runtime::Builder::new_current_thread()
-        .max_blocking_threads(config.admission.max_concurrent + SPARE_THREADS)
+        .max_blocking_threads(config.admission.max_concurrent + config.live_bounds().max + SPARE_THREADS)
         .enable_all()
         .build()
 }
@@ -210,6 +210,7 @@ async fn drain_when_stopped(daemon: &Daemon, stoppers: &mut Stoppers) {
     };
     let all_finished = async || drop(futures_util::future::join_all(live.iter().map(|live| live.result())).await);
     interrupt(!is_awaited);
+    live.iter().filter_map(|live| live.sandbox.get()).for_each(|sandbox| sandbox.drain());
     tokio::select! {
         () = all_finished() => {}
         () = sleep(Duration::from_secs(daemon.config.admission.drain_seconds)) => {}

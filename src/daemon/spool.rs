@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
-use protocol::wire::Chunk;
+use protocol::wire::{Chunk, CommandLine, Started};
 use sandbox::command::{CommandHandle, Forward, Interruption};
 use tokio::sync::watch;
 
@@ -31,6 +31,12 @@ impl SpoolFile {
         Arc::new(Self { number, path: Self::path_in(folder, number), charge })
     }
 
+    /// A name that no file has yet.
+    pub fn fresh(folder: &Path, account: &Arc<Account>) -> io::Result<Arc<Self>> {
+        let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+        Ok(Self::new(folder, number, Charge::new(account, 0)))
+    }
+
     pub fn path_in(folder: &Path, number: u64) -> PathBuf {
         folder.join(format!("{number}.{SPOOL_EXTENSION}"))
     }
@@ -42,6 +48,12 @@ pub struct Written {
     /// The lines that follow those in the file.
     pub tail: Vec<u8>,
     pub result: Option<Bytes>,
+}
+
+impl Written {
+    fn bytes(&self) -> u64 {
+        self.filed_bytes + self.tail.len() as u64
+    }
 }
 
 #[derive(Default)]
@@ -71,8 +83,7 @@ impl Spool {
     }
 
     pub fn has_output(&self) -> bool {
-        let written = self.written();
-        written.filed_bytes > 0 || !written.tail.is_empty()
+        self.written().bytes() > 0
     }
 
     pub fn end(&self, result: Bytes) {
@@ -87,8 +98,19 @@ impl Spool {
 
     /// All the lines from the first, in pieces that may end anywhere. They end when the result is there.
     pub fn output(self: Arc<Self>) -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
-        stream::try_unfold((self, 0), |(spool, offset)| async move {
-            let piece = Arc::clone(&spool).piece_at(offset).await?;
+        self.output_up_to(u64::MAX)
+    }
+
+    /// The lines that are there now.
+    pub fn output_so_far(self: Arc<Self>) -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
+        let end = self.written().bytes();
+        self.output_up_to(end)
+    }
+
+    fn output_up_to(self: Arc<Self>, end: u64) -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
+        stream::try_unfold((self, 0), move |(spool, offset)| async move {
+            let mut piece = if offset < end { Arc::clone(&spool).piece_at(offset).await? } else { Vec::new() };
+            piece.truncate((end - offset).try_into().unwrap_or(usize::MAX));
             let next = offset + piece.len() as u64;
             Ok((!piece.is_empty()).then(|| (piece.into(), (spool, next))))
         })
@@ -97,7 +119,7 @@ impl Spool {
     async fn piece_at(self: Arc<Self>, offset: u64) -> io::Result<Vec<u8>> {
         let mut changes = self.written.subscribe();
         let filed_bytes = {
-            let has_news = |all: &Written| all.result.is_some() || all.filed_bytes + all.tail.len() as u64 > offset;
+            let has_news = |all: &Written| all.result.is_some() || all.bytes() > offset;
             let written = changes.wait_for(has_news).await.map_err(io::Error::other)?;
             if let Some(start) = offset.checked_sub(written.filed_bytes) {
                 let rest = &written.tail[start as usize..];
@@ -134,8 +156,7 @@ impl Writer {
         let (file, named) = match self.spool.file.get() {
             Some(made) => made,
             None => {
-                let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-                let named = SpoolFile::new(&self.budget.folder, number, Charge::new(&self.account, 0));
+                let named = SpoolFile::fresh(&self.budget.folder, &self.account)?;
                 let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&named.path)?;
                 self.spool.file.get_or_init(|| (file, named))
             }
@@ -149,11 +170,9 @@ impl Writer {
         });
         Ok(())
     }
-}
 
-impl Forward for Writer {
     /// If the disk takes no more, the operation is ended, and the little that it still writes stays in memory.
-    fn send(&self, chunk: Chunk) {
+    pub fn write(&self, line: Vec<u8>) {
         let is_due = self.spool.written().tail.len() >= PIECE_BYTES;
         if is_due
             && let Err(error) = self.file_tail()
@@ -161,8 +180,26 @@ impl Forward for Writer {
         {
             self.spool.refusal.get_or_init(|| error.to_string());
         }
-        let mut line = serde_json::to_vec(&chunk).unwrap_or_default();
-        line.push(b'\n');
         self.spool.written.send_modify(|written| written.tail.extend_from_slice(&line));
     }
+}
+
+impl Forward for Writer {
+    fn send(&self, chunk: Chunk) {
+        self.write(line_of(&chunk));
+    }
+
+    fn announce(&self, pid: u32) {
+        self.write(started_line(pid));
+    }
+}
+
+pub fn line_of(value: &impl serde::Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).unwrap_or_default();
+    line.push(b'\n');
+    line
+}
+
+pub fn started_line(pid: u32) -> Vec<u8> {
+    line_of(&CommandLine::Started { started: Started { pid } })
 }

@@ -178,7 +178,7 @@ impl Sandbox {
         let census = (!is_idle).then(|| Census::take(&self.view, 0).ok()).flatten();
         let is_shm_full = is_shared_memory_full(&self.view);
         let account = usage::fuller(self.resources.end_processes(!is_idle), census.map(|census| census.account));
-        let spend = || {
+        let mut spend = || {
             let mut spent = self.baseline.spent(&self.resources, account, self.monitor.sampled)?;
             let records = self.quota_watch.records(&self.resources)?;
             let used = records.iter().filter(|(root, _)| *root != Root::State).map(|(_, record)| record.used_bytes);

@@ -107,7 +107,8 @@ impl Rules {
 /// One dispatch's `allowedExecutables`.
 pub struct Allowlist<'a> {
     pub listed: &'a [SandboxPath],
-    pub program: &'a SandboxPath,
+    /// A live sandbox has none.
+    pub program: Option<&'a SandboxPath>,
     pub admitted: &'a Admitted,
 }
 
@@ -121,7 +122,7 @@ impl Allowlist<'_> {
         mut rules: Option<&mut Rules>,
     ) -> anyhow::Result<()> {
         if self.admitted.kind.open {
-            return self.find_file(view, self.program).map(drop).map_err(Into::into);
+            return Ok(self.program.iter().try_for_each(|program| self.find_file(view, program).map(drop))?);
         }
         let (runtime, approved) = (&host.runtimes[&profile.runtime], &host.approved[&self.admitted.kind.profile]);
         // A rule binds an inode, and an upgrade may have replaced the loader since the sandbox was parked.
@@ -135,7 +136,7 @@ impl Allowlist<'_> {
             rules.as_mut().map_or(Ok(()), |rules| rules.grant(file, Access::Execute))
         };
         let all = approved.paths.iter().take_while(|_| self.admitted.allows_all);
-        let program = self.admitted.allows_all.then_some(self.program);
+        let program = self.program.filter(|_| self.admitted.allows_all);
         for path in self.listed.iter().chain(program).chain(all) {
             if let Some((file, real)) = self.find_listed(profile, approved, view, path)? {
                 allow(file, real, &mut helpers)?;
@@ -155,7 +156,7 @@ impl Allowlist<'_> {
             fstat(file).is_ok_and(|found| found.st_mode & libc::S_IFMT == libc::S_IFREG)
         };
         match find(view, path).filter(is_file) {
-            None if path == self.program => {
+            None if Some(path) == self.program => {
                 Err(Verdict::new(Reason::ExecutableNotFound, format!("there is no file {path} in the sandbox")))
             }
             found => Ok(found),

@@ -13,12 +13,15 @@ use nix::sys::socket::{
 };
 use policy::manifest::Handler;
 use policy::plan::environment::Environment;
-use sys::process::wait_for;
+use sys::process::{Account, wait_for};
 
 const CONFINE: u32 = 0x534e_4301;
 const LIMIT_STACK: u32 = 0x534e_4302;
 const GO: u32 = 0x534e_4303;
 const EXPOSE: u32 = 0x534e_4304;
+const SIGNAL: u32 = 0x534e_4305;
+const KILL: u32 = 0x534e_4306;
+const REPORT_BYTES: usize = 40;
 const PACKET_MAX_BYTES: usize = 64 << 10;
 const STRINGS_MAX_BYTES: usize = 2 << 20;
 /// Only trusted code runs before GO, so this is for a host in trouble.
@@ -43,6 +46,23 @@ pub enum Report {
         stage: Stage,
         errno: Errno,
     },
+    /// A live command's program runs.
+    Started {
+        pid: u32,
+    },
+    /// A live command has been killed, with all that it started.
+    Gone,
+}
+
+/// A report, with what it concerns.
+#[derive(Clone, Copy, Debug)]
+pub struct Heard {
+    pub report: Report,
+    /// The number of a live sandbox's command, or 0.
+    pub command: u32,
+    pub account: Account,
+    /// The kernel's word, and 0 until `Gate::receive` sets it.
+    pub sender: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,11 +91,24 @@ pub enum Stage {
     File,
 }
 
-impl Report {
-    /// A report is three native words: the event, the stage of a failure, and a value.
+impl Heard {
+    /// Four native words: the event, the stage of a failure, a value and the command. Then three numbers of 64 bits.
     pub fn parse(packet: &[u8]) -> Option<Self> {
-        let ([event, stage, value], []) = packet.as_chunks() else { return None };
-        let [event, stage, value] = [event, stage, value].map(|word| u32::from_ne_bytes(*word));
+        let (words, numbers) = packet.split_at_checked(16)?;
+        let (([event, stage, value, command], []), ([user, system, memory], [])) =
+            (words.as_chunks(), numbers.as_chunks())
+        else {
+            return None;
+        };
+        let [event, stage, value, command] = [event, stage, value, command].map(|word| u32::from_ne_bytes(*word));
+        let [user, system] = [user, system].map(|micros| Duration::from_micros(u64::from_ne_bytes(*micros)));
+        let account = Account { user, system, max_rss_bytes: u64::from_ne_bytes(*memory) };
+        Some(Self { report: Report::of_words(event, stage, value)?, command, account, sender: 0 })
+    }
+}
+
+impl Report {
+    fn of_words(event: u32, stage: u32, value: u32) -> Option<Self> {
         let stages = [Stage::Landlock, Stage::Request, Stage::Spawn, Stage::Cwd, Stage::Exec, Stage::File];
         Some(match (event, stage, value) {
             (1, 0, 0) => Self::Hello,
@@ -83,6 +116,8 @@ impl Report {
             (3, 0, 0..=1) => Self::Confined { applied: value == 1 },
             (4, 0, 0..=0xffff) => Self::Exited(Exit::of_status(value)?),
             (6, 0, 0..=0xffff) => Self::Outlived(Exit::of_status(value)?),
+            (7, 0, 2..=0x40_0000) => Self::Started { pid: value },
+            (8, 0, 0) => Self::Gone,
             (5, 1..=6, 1..=4095) => {
                 Self::Failed { stage: stages[stage as usize - 1], errno: Errno::from_raw(value as i32) }
             }
@@ -94,7 +129,12 @@ impl Report {
 /// What a handler is to do.
 pub struct Go {
     pub handler: Handler,
+    /// Its number in a live sandbox, or 0.
+    pub command: u32,
     pub cwd: String,
+    /// Otherwise `cwd` is made if it is missing.
+    pub cwd_exists: bool,
+    pub has_terminal: bool,
     /// For the artifact handlers, the file alone.
     pub argv: Vec<Vec<u8>>,
     pub environment: Environment,
@@ -108,7 +148,10 @@ impl Go {
         let argv = argv.into_iter().map(Into::into).collect();
         Self {
             handler,
+            command: 0,
             cwd: "/".to_owned(),
+            cwd_exists: false,
+            has_terminal: false,
             argv,
             environment: Environment::new(),
             offset_bytes: 0,
@@ -124,7 +167,9 @@ impl Go {
         let strings = || folders.into_iter().chain(argv.clone()).chain(variables.iter().map(String::as_bytes));
         let string_bytes: usize = strings().map(|string| string.len() + 1).sum();
         ensure!(string_bytes <= STRINGS_MAX_BYTES, "the arguments and the environment exceed 2 MiB");
-        let words = [GO, self.handler as u32, self.argv.len() as u32, variables.len() as u32].map(u32::to_ne_bytes);
+        let flags = u32::from(self.has_terminal) | u32::from(self.cwd_exists) << 1;
+        let words = [GO, self.handler as u32, self.argv.len() as u32, variables.len() as u32, self.command, flags]
+            .map(u32::to_ne_bytes);
         let sizes =
             [string_bytes as u64, self.offset_bytes, self.length_bytes, self.resident_bytes].map(u64::to_ne_bytes);
         let mut message = [words.as_flattened(), sizes.as_flattened()].concat();
@@ -146,10 +191,14 @@ impl Gate {
         Ok((Self(ours), theirs))
     }
 
-    /// The next report and the pid that the kernel says sent it. `None` once the sandbox has closed its end.
-    pub fn receive(&self) -> anyhow::Result<Option<(Report, i32)>> {
+    pub fn has_report(&self) -> std::io::Result<bool> {
+        wait_for(self.as_fd(), PollFlags::POLLIN, Duration::ZERO)
+    }
+
+    /// The next report. `None` once the sandbox has closed its end.
+    pub fn receive(&self) -> anyhow::Result<Option<Heard>> {
         // Room for credentials alone, so that the kernel drops any descriptor that came along.
-        let (mut packet, mut control) = ([0; 16], nix::cmsg_space!(UnixCredentials));
+        let (mut packet, mut control) = ([0; REPORT_BYTES + 1], nix::cmsg_space!(UnixCredentials));
         let mut parts = [IoSliceMut::new(&mut packet)];
         let message = match recvmsg::<()>(self.0.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::MSG_DONTWAIT) {
             Err(Errno::ECONNRESET) => return Ok(None),
@@ -159,14 +208,14 @@ impl Gate {
         else {
             return Ok(None);
         };
-        let report = || Report::parse(&packet[..length]).context("the sandbox sent a malformed report");
-        (length > 0).then(|| Ok((report()?, sender.pid()))).transpose()
+        let heard = || Heard::parse(&packet[..length]).context("the sandbox sent a malformed report");
+        (length > 0).then(|| Ok(Heard { sender: sender.pid(), ..heard()? })).transpose()
     }
 
-    /// Waits for a report that must come.
+    /// Waits for a report that must come, and returns it with its sender.
     pub fn next_report(&self) -> anyhow::Result<(Report, i32)> {
         ensure!(wait_for(self.as_fd(), PollFlags::POLLIN, PATIENCE)?, "the sandbox did not answer");
-        self.receive()?.context("the sandbox ended before it was ready")
+        self.receive()?.map(|heard| (heard.report, heard.sender)).context("the sandbox ended before it was ready")
     }
 
     /// Like `next_report`, but a failure is an error.
@@ -190,6 +239,16 @@ impl Gate {
     /// For a control run. The shell of a release does not know this order, and quits.
     pub fn expose_shell(&self) -> anyhow::Result<()> {
         self.send(&EXPOSE.to_ne_bytes(), &[])
+    }
+
+    /// Has a live sandbox's shell call `kill`, with a pid as the sandbox numbers it.
+    pub fn signal(&self, target: i32, signal: i32) -> anyhow::Result<()> {
+        self.send([SIGNAL.cast_signed(), target, signal].map(i32::to_ne_bytes).as_flattened(), &[])
+    }
+
+    /// Kills a live command with all that it started. The shell answers with `Gone`.
+    pub fn kill(&self, command: u32) -> anyhow::Result<()> {
+        self.send([KILL, command, 0].map(u32::to_ne_bytes).as_flattened(), &[])
     }
 
     /// The shell starts nothing until the last packet has arrived.

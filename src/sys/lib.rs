@@ -10,6 +10,7 @@ pub mod overlay;
 pub mod process;
 pub mod quota;
 pub mod spawn;
+pub mod terminal;
 pub mod tree;
 mod vfork;
 pub mod xattr;

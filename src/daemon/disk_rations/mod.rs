@@ -42,6 +42,8 @@ struct Writer {
     is_leaving: bool,
     /// Its projects are no longer ours to touch.
     has_ended: bool,
+    /// A live sandbox in which no command runs.
+    is_resting: bool,
 }
 
 impl Writer {
@@ -59,6 +61,8 @@ struct Table {
     is_idle: bool,
     /// The free bytes at the last settling, and when that was.
     settled: Option<(u64, Instant)>,
+    /// Whether every writer rests, and the last look found the free space unchanged.
+    is_still: bool,
 }
 
 pub struct DiskRations {
@@ -105,7 +109,16 @@ impl DiskRations {
         let mut table = self.table.lock();
         table.entered += 1;
         let (number, org, handle, wrote_at) = (table.entered, org.clone(), Arc::clone(handle), Instant::now());
-        table.writers.push(Writer { number, org, handle, roots, wrote_at, is_leaving: false, has_ended: false });
+        table.writers.push(Writer {
+            number,
+            org,
+            handle,
+            roots,
+            wrote_at,
+            is_leaving: false,
+            has_ended: false,
+            is_resting: false,
+        });
         table.settled = None;
         self.look(&mut table);
         if std::mem::take(&mut table.is_idle) || table.is_tight {
@@ -122,7 +135,7 @@ impl DiskRations {
                 table.is_idle = true;
                 self.has_news.wait(&mut table);
             }
-            let period = if table.is_tight { TIGHT_PERIOD } else { PERIOD };
+            let period = if table.is_tight && !table.is_still { TIGHT_PERIOD } else { PERIOD };
             if self.has_news.wait_for(&mut table, period).timed_out() {
                 self.look(&mut table);
             }
@@ -132,7 +145,10 @@ impl DiskRations {
     fn look(&self, table: &mut Table) {
         let mut settle = |quotas| -> anyhow::Result<()> {
             let space = self.store.space()?;
-            if table.settled.is_some_and(|(free, at)| free == space.free && at.elapsed() < PERIOD) {
+            let unchanged_since = table.settled.filter(|(free, _)| *free == space.free).map(|(_, at)| at.elapsed());
+            let all_rest = || table.writers.iter().all(|writer| writer.is_resting);
+            table.is_still = unchanged_since.is_some_and(|since| since >= PERIOD) && all_rest();
+            if table.is_still || unchanged_since.is_some_and(|since| since < PERIOD) {
                 return Ok(());
             }
             table.settled = Some((space.free, Instant::now()));
@@ -243,6 +259,13 @@ fn relieve(writers: &mut [Writer], space: Space) -> BTreeSet<OrgId> {
 impl DiskRation {
     fn with<T>(&self, use_it: impl FnOnce(&mut Writer) -> T) -> Option<T> {
         self.rations.table.lock().writers.iter_mut().find(|writer| writer.number == self.number).map(use_it)
+    }
+
+    pub fn set_resting(&self, is_resting: bool) {
+        self.with(|writer| (writer.is_resting, writer.wrote_at) = (is_resting, Instant::now()));
+        if !is_resting && std::mem::take(&mut self.rations.table.lock().is_still) {
+            self.rations.has_news.notify_one();
+        }
     }
 
     /// Leaves its projects alone from now on. Returns the roots in which a refusal was not their own quota's.

@@ -29,20 +29,34 @@ pub struct Witness {
 }
 
 impl Witness {
-    pub fn sign(&self, subject: &Subject, outcome: Outcome) -> OperationResult {
+    /// Also returns its link.
+    pub fn sign(&self, subject: &Subject, outcome: Outcome) -> (OperationResult, Digest) {
         let mut result = self.envelope(subject, outcome);
         // Set aside, so that large output is not copied only to be dropped.
         let unsigned = (result.stdout.take(), result.stderr.take(), result.payload.take());
         let lists = (std::mem::take(&mut result.artifacts), std::mem::take(&mut result.egress));
-        let mut signed = match serde_json::to_value(&result) {
+        let link;
+        (result.signature.value, link) = self.seal(&result);
+        (result.stdout, result.stderr, result.payload) = unsigned;
+        (result.artifacts, result.egress) = lists;
+        (result, link)
+    }
+
+    /// The signature's value for a result or a receipt, and the hash of what it signs.
+    pub fn seal(&self, record: &impl serde::Serialize) -> (String, Digest) {
+        let mut signed = match serde_json::to_value(record) {
             Ok(Value::Object(fields)) => fields,
             _ => Map::new(),
         };
         signed.retain(|name, _| !UNSIGNED_FIELDS.contains(&name.as_str()));
-        result.signature.value = BASE64.encode(self.key.sign(&canonical_json(&signed)).to_bytes());
-        (result.stdout, result.stderr, result.payload) = unsigned;
-        (result.artifacts, result.egress) = lists;
-        result
+        let bytes = canonical_json(&signed);
+        (BASE64.encode(self.key.sign(&bytes).to_bytes()), Digest::of(bytes))
+    }
+
+    /// A signature that has no value yet.
+    pub fn unsigned(&self) -> Signature {
+        let (algorithm, key_id) = (SIGNATURE_ALGORITHM.to_owned(), Digest::of(self.key.verifying_key()));
+        Signature { algorithm, key_id, value: String::new() }
     }
 
     fn envelope(&self, subject: &Subject, outcome: Outcome) -> OperationResult {
@@ -104,11 +118,7 @@ impl Witness {
             payload,
             egress,
             artifacts,
-            signature: Signature {
-                algorithm: SIGNATURE_ALGORITHM.to_owned(),
-                key_id: Digest::of(self.key.verifying_key()),
-                value: String::new(),
-            },
+            signature: self.unsigned(),
         }
     }
 }

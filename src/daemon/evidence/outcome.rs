@@ -30,7 +30,7 @@ pub struct Outcome {
 }
 
 /// The facts that exist only once a sandbox has been given GO.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Launched {
     pub profile_hash: Digest,
     pub seccomp_hash: Digest,
@@ -52,6 +52,11 @@ impl Outcome {
 
     /// Of an operation whose end nobody saw, so that nothing is known to be gone.
     pub fn unobserved(verdict: Verdict) -> Self {
+        Self { verdict: Some(verdict), ..Self::unfinished() }
+    }
+
+    /// Of a sandbox that is still there.
+    pub fn unfinished() -> Self {
         let cleanup = Cleanup {
             process_tree_reaped: false,
             cgroup_killed: false,
@@ -59,7 +64,7 @@ impl Outcome {
             workspace_torn_down: false,
             quota_released: false,
         };
-        Self { cleanup, ..verdict.into() }
+        Self { cleanup, ..Self::default() }
     }
 
     /// Of several verdicts, the one that stands first in the status table is kept.

@@ -15,7 +15,7 @@ use policy::admission::{Admitted, Kind, RootKind};
 use policy::manifest::{Handler, Manifest};
 use policy::plan::own_root::TOOL_PATH;
 use protocol::wire::{ApiError, Digest, ErrorCode, Hasher, Image, ImageName, LIVE_PROFILE, OnOutputCap, OrgId, Reason};
-use sandbox::command::{Command, CommandHandle, End, Ended, Interruption, Output, Stdin, Watchdog};
+use sandbox::command::{Command, CommandHandle, End, Ended, Interruption, Output, Stdin};
 use sandbox::gate::{Exit, Go};
 use sandbox::host::load::Booking;
 use sandbox::{Sandbox, Shown, Stopped};
@@ -25,7 +25,7 @@ use store::{Draft, Pins, Store, StoreError};
 use super::upload::Upload;
 use super::{Shared, is_shared};
 use crate::Daemon;
-use crate::operation::{Services, verdict_of};
+use crate::operation::{Services, verdicts};
 use crate::routes::off_thread;
 
 const MOUNT_POINT: &str = "/layer";
@@ -85,17 +85,14 @@ async fn receive(daemon: &Daemon, params: &Params, uri: &Uri, body: &mut BodyDat
 
     let (upload, feed) = Upload::of(body);
     let work = off_thread(move || (importer.import(name, is_shared, upload), place, berth, turn).0);
-    let mut both = std::pin::pin!(async { tokio::join!(work, feed).0 });
-    loop {
-        match tokio::time::timeout(Watchdog::PERIOD, &mut both).await {
-            Ok(imported) => return imported?,
-            Err(_) => abandon.0.enforce(),
-        }
+    tokio::select! {
+        imported = async { tokio::join!(work, feed).0 } => imported?,
+        never = abandon.0.guard() => match never {},
     }
 }
 
 fn refusal(error: &anyhow::Error) -> ApiError {
-    let verdict = verdict_of(error, Reason::SandboxSetupFailed);
+    let verdict = verdicts::of_error(error, Reason::SandboxSetupFailed);
     let code = if verdict.reason == Reason::StoreFull { ErrorCode::StoreFull } else { ErrorCode::Internal };
     ApiError::new(code, verdict.message)
 }
@@ -173,7 +170,8 @@ impl Importer {
     fn run(&self, mut sandbox: Sandbox, stdin: Stdin<'_>) -> anyhow::Result<Ended> {
         let go = Go::new(Handler::ExecArgv, vec![TOOL_PATH, "unpack-layer", MOUNT_POINT]);
         let output = Output::new(COMPLAINT_MAX_BYTES, OnOutputCap::Truncate, None);
-        let mut running = sandbox.start(Command { go, stdin, output, merges_streams: false }, &self.handle)?;
+        let mut running =
+            sandbox.start(Command { go, stdin, output, merges_streams: false, terminal: None }, &self.handle)?;
         let end = running.watch(&mut sandbox, &self.handle, &self.booking);
         let Stopped { mut resources, .. } = sandbox.stop(running.has_left_nothing(&end));
         // What it wrote is synced before the import is answered.

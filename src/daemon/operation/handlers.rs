@@ -16,8 +16,8 @@ use super::collect::Stored;
 use super::inputs::Inputs;
 use crate::evidence::Outcome;
 
-fn decoded(text: &str, encoding: Option<Encoding>) -> anyhow::Result<Stdin<'_>> {
-    encoding.unwrap_or_default().decode(text).map(Stdin::Bytes).context("the content is not in its encoding")
+fn decoded(text: &str, encoding: Option<Encoding>) -> anyhow::Result<Cow<'_, [u8]>> {
+    encoding.unwrap_or_default().decode(text).context("the content is not in its encoding")
 }
 
 /// One dispatch, in the terms of a sandbox.
@@ -37,6 +37,7 @@ pub fn command<'a>(
         stdin,
         output: Output::new(cap, OnOutputCap::Kill, None),
         merges_streams: false,
+        terminal: None,
     };
     Ok(match &dispatch.operation {
         Operation::ArtifactRead(args) => {
@@ -46,26 +47,29 @@ pub fn command<'a>(
             inline(go, Stdin::Bytes(Cow::default()), READ_MAX_BYTES)
         }
         Operation::ArtifactWrite(args) => {
-            inline(on_file(Root::Output, &args.path), decoded(&args.content, args.encoding)?, 0)
+            inline(on_file(Root::Output, &args.path), Stdin::Bytes(decoded(&args.content, args.encoding)?), 0)
         }
         Operation::ExecArgv(args) => {
             let mut go = in_output(args.argv.clone());
             go.cwd = args.cwd.as_ref().map_or(sandbox.default_cwd(), |cwd| cwd.as_str()).to_owned();
+            let given = decoded(args.stdin.as_deref().unwrap_or(""), args.stdin_encoding)?;
             let stdin = match inputs.stdin.take() {
                 Some(file) => Stdin::File(file),
-                None => decoded(args.stdin.as_deref().unwrap_or(""), args.stdin_encoding)?,
+                None if args.keeps_stdin_open() => Stdin::Open(given),
+                None => Stdin::Bytes(given),
             };
             let mut output = Output::new(limits.stdio_max_bytes, args.on_output_cap.unwrap_or_default(), forward);
             let folder = sandbox.resources.workspace.root(Root::Output)?.try_clone_to_owned()?;
             let files = StreamFiles::new(folder, limits.workspace_output_max_bytes);
             output.store_in(files, [args.stdout_to.is_some(), args.stderr_to.is_some()])?;
-            Command { go, stdin, output, merges_streams: args.merge_streams == Some(true) }
+            Command { go, stdin, output, merges_streams: args.merge_streams == Some(true), terminal: args.terminal }
         }
         Operation::BrowserAction(args) => {
             let argv = browser::command_line(admitted.program.as_ref().context("no browser was admitted")?);
             let (script, output_max_bytes) = browser::script(&args.steps, limits);
             inline(in_output(argv), Stdin::Bytes(script.into()), output_max_bytes)
         }
+        Operation::OpenSandbox(_) => inline(Go::new(handler, vec![handler.name()]), Stdin::Bytes(Cow::default()), 0),
         other => bail!("{} has no handler", other.name()),
     })
 }

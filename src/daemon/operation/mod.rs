@@ -1,4 +1,4 @@
-//! One operation, from an admitted dispatch to its outcome: a sandbox with one command, and the store around it.
+//! One operation, from an admitted dispatch to its outcome: a sandbox with one command or many, and the store around it.
 
 mod browser;
 mod collect;
@@ -6,17 +6,17 @@ mod handlers;
 mod inputs;
 mod root;
 mod timeout;
-mod verdicts;
+pub mod verdicts;
 
 use std::fs::File;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use controls::faults::{Step, checkpoint};
 use policy::Root;
 use policy::admission::{Admitted, Verdict};
-use protocol::wire::{ArtifactPath, Dispatch, Limits, Network, OVERFLOW_FOLDER, Reason, Submitted};
-use sandbox::command::{CommandHandle, Ended, Forward, Running};
+use protocol::wire::{ArtifactPath, Dispatch, EndedBy, Limits, Network, OVERFLOW_FOLDER, Reason, Submitted};
+use sandbox::command::{CommandHandle, End, Ended, Forward, Running};
 use sandbox::host::load::{Booking, Demand};
 use sandbox::host::network::ProxyNetwork;
 use sandbox::usage::Spent;
@@ -27,9 +27,9 @@ use store::{StateLease, Store};
 use self::collect::Collected;
 use self::handlers::Findings;
 use self::inputs::Inputs;
-pub use self::verdicts::of_error as verdict_of;
 use crate::disk_rations::{DiskRation, DiskRations};
 use crate::evidence::{Launched, Outcome};
+use crate::live::Clerk;
 use crate::metrics::{Phase, Timings};
 
 /// What operations share.
@@ -49,36 +49,60 @@ pub struct Job {
     pub booking: Arc<Booking>,
 }
 
+/// What happens between a sandbox's GO and its end.
+pub enum Work<'a> {
+    /// With the caller that takes its output as a stream, if there is one.
+    OneShot(Option<Box<dyn Forward>>),
+    Live(Box<Clerk<'a>>),
+}
+
 /// Runs `job` in `parked`, or in a sandbox built now. The second value holds only descriptors of what has been
 /// removed; dropping it can wait for the disk, so that is left until the caller has its answer.
 pub fn operate(
     services: &Services,
     job: &Job,
     parked: Option<Parked>,
-    forward: Option<Box<dyn Forward>>,
+    work: Work<'_>,
     timings: &mut Timings,
 ) -> (Outcome, Option<Resources>) {
+    let (forward, mut clerk) = match work {
+        Work::OneShot(forward) => (forward, None),
+        Work::Live(clerk) => (None, Some(clerk)),
+    };
     let (dispatch, is_streamed) = (&job.submitted.dispatch, forward.is_some());
     let (mut sandbox, limits) = match obtain(services, job, parked, timings) {
         Ok(obtained) => obtained,
         Err(Unbuilt { error, torn_down }) => return (never_ran(job, &error, torn_down), None),
     };
     let rationed = sandbox.projects().filter(|_| job.admitted.kind.handler.spawns());
-    let ration = services.rations.enter(&dispatch.org_id, &job.handle, rationed, &job.admitted.limits);
+    let ration = services.rations.enter(&dispatch.org_id, &job.handle, rationed, &job.admitted.limits).map(Arc::new);
     let (mut running, inputs) = match start(services, job, &mut sandbox, forward) {
         Ok(started) => started,
         Err(error) => {
-            ration.as_ref().map(DiskRation::end);
+            ration.as_deref().map(DiskRation::end);
             return (never_ran(job, &error, Some(sandbox.tear_down())), None);
         }
     };
     // The payload is starting, and these need not delay it.
     let (profile_hash, inputs_hash) = (sandbox.profile_hash(job.admitted.allows_all), inputs.hash());
     let (seccomp_hash, observed) = (sandbox.seccomp_hash().clone(), sandbox.observed.clone());
-    let (network, proxy, extensions) = (sandbox.network(), sandbox.proxy(), sandbox.root_extensions());
+    let (network, proxy, mut extensions) = (sandbox.network(), sandbox.proxy(), sandbox.root_extensions());
+    extensions.extend(job.admitted.breadth().map(|breadth| ("allowAll".to_owned(), breadth.into())));
+    let (landlock, at, duration) = (running.landlock().clone(), SystemTime::now(), Duration::ZERO);
+    let launched =
+        Launched { profile_hash, seccomp_hash, inputs_hash, network, proxy, limits, landlock, observed, at, duration };
     timings.finished(Phase::Gate);
 
-    let end = running.watch(&mut sandbox, &job.handle, &job.booking);
+    let end = match &mut clerk {
+        None => running.watch(&mut sandbox, &job.handle, &job.booking),
+        Some(clerk) => {
+            let (launched, extensions) = (Some(launched.clone()), extensions.clone());
+            clerk.prepare(Outcome { launched, extensions, ..Outcome::unfinished() }, ration.clone());
+            running.serve(&mut sandbox, &job.handle, &job.booking, &mut **clerk)
+        }
+    };
+    let ended_by = if let End::Closed(by) = &end { by.clone() } else { EndedBy::Failure };
+    extensions.extend(clerk.and_then(|clerk| clerk.finish(ended_by)).map(|live| ("live".to_owned(), json!(live))));
     timings.finished(Phase::Run);
     let Stopped { mut resources, spent, killed_processes } = sandbox.stop(running.has_left_nothing(&end));
     let ended = running.finish(end);
@@ -86,11 +110,11 @@ pub fn operate(
     timings.finished(Phase::Reap);
 
     let (landlock, at, duration) = (ended.landlock.clone(), ended.started_at, ended.duration);
-    let launched =
-        Launched { profile_hash, seccomp_hash, inputs_hash, network, proxy, limits, landlock, observed, at, duration };
+    let launched = Launched { landlock, at, duration, ..launched };
+    extensions.extend(ended.stdin_hash.as_ref().map(|hash| ("stdinHash".to_owned(), json!(hash))));
     let mut outcome = Outcome { launched: Some(launched), extensions, ..Outcome::default() };
     outcome.count("killedProcesses", if ended.was_outlived { killed_processes } else { 0 });
-    let streams = account(job, ended, spent, ration.as_ref(), &mut outcome);
+    let streams = account(job, ended, spent, ration.as_deref(), &mut outcome);
     let collected = Collected::gather(&services.store, job, &resources, streams, &mut outcome);
     timings.finished(Phase::Collect);
     record_teardown(resources.tear_down(), &mut outcome);
@@ -139,7 +163,8 @@ fn start<'a>(
     let mut inputs = Inputs::show(&services.store, dispatch, sandbox)?;
     checkpoint(Step::Inputs)?;
     let command = handlers::command(dispatch, admitted, &mut inputs, sandbox, forward)?;
-    if let Some(program) = &admitted.program {
+    if admitted.kind.handler.spawns() {
+        let program = admitted.program.as_ref();
         sandbox.allow(&Allowlist { listed: &dispatch.allowed_executables, program, admitted })?;
     }
     if dispatch.network == Network::ProxyOnly {
@@ -171,7 +196,6 @@ fn account(
     outcome.count("neighbourWaitMs", spent.sampled.credit.as_millis() as u64);
     let (is_over_cap, is_file_cut) = (output.is_over_cap, output.is_file_cut);
     verdicts::judge(job, end, &verdicts::Counters { spent, rationed_roots, is_over_cap, is_file_cut }, outcome);
-    outcome.extensions.extend(job.admitted.breadth().map(|breadth| ("allowAll".to_owned(), breadth.into())));
     if output.cuts != [None, None] {
         outcome.extensions.insert("cutAt".to_owned(), json!({"stdout": output.cuts[0], "stderr": output.cuts[1]}));
     }

@@ -4,6 +4,8 @@ use disk::Exhausted;
 use nix::errno::Errno;
 use policy::Root;
 use policy::admission::Verdict;
+use policy::limits::ProfileLimits;
+use policy::manifest::Handler;
 use protocol::wire::{LimitHit, OnOutputCap, Reason};
 use sandbox::command::End;
 use sandbox::command::Overdue;
@@ -54,11 +56,13 @@ pub fn of_error(error: &anyhow::Error, otherwise: Reason) -> Verdict {
 pub fn judge(job: &Job, end: End, counters: &Counters, outcome: &mut Outcome) {
     let spawns = job.admitted.kind.handler.spawns();
     let killed_for_memory = counters.spent.extremes.and_then(|extremes| extremes.killed_for_memory);
-    let ended_well = matches!(end, End::Exited(Exit::Code(0)));
+    // A live sandbox outlasts the limits that its commands reach.
+    let has_outlasted = job.admitted.kind.handler == Handler::OpenSandbox && !matches!(end, End::Vanished);
+    let ended_well = has_outlasted || matches!(end, End::Exited(Exit::Code(0)));
     match end {
         End::Exited(Exit::Code(code)) if spawns => outcome.exit_code = Some(code),
         End::Exited(Exit::Signal(signal)) => outcome.signal = Some(signal),
-        End::Exited(_) | End::Failed { .. } => {}
+        End::Exited(_) | End::Failed { .. } | End::Closed(_) => {}
         _ => outcome.signal = spawns.then_some(libc::SIGKILL),
     }
     let is_out_of_cpu = matches!(end, End::Overdue(Overdue::CpuTime));
@@ -76,9 +80,12 @@ pub fn judge(job: &Job, end: End, counters: &Counters, outcome: &mut Outcome) {
         End::Broken(error) => outcome.note(of_error(&error, Reason::HandlerFailed)),
         _ => {}
     }
-    if killed_for_memory == Some(OutOfMemory::Shared) {
-        let message = "the host ran out of memory and killed it, although it kept to its own limit; send the work again under a new id";
-        outcome.note(Verdict::new(Reason::HostOutOfMemory, message));
+    if killed_for_memory == Some(OutOfMemory::Shared) && !has_outlasted {
+        outcome.note(of_host_memory());
+    }
+    if killed_for_memory == Some(OutOfMemory::Own) {
+        outcome.limits_hit.insert(LimitHit::Memory);
+        (!has_outlasted).then(|| outcome.note(of_memory(&job.admitted.limits)));
     }
     judge_limits(job, counters, is_out_of_cpu, ended_well, outcome);
 }
@@ -112,11 +119,6 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
             format!("it used its {limit} ms of CPU time; raise cpuTimeMs"),
         );
     }
-    if extremes.is_some_and(|extremes| extremes.killed_for_memory == Some(OutOfMemory::Own)) {
-        let message =
-            format!("it needed more than {} MiB of memory; raise memoryMaxBytes", limits.memory_max_bytes >> 20);
-        hit(LimitHit::Memory, true, Reason::MemoryLimitExceeded, message);
-    }
     let kills = on_cap != OnOutputCap::Truncate;
     if counters.is_over_cap {
         let message = match on_cap {
@@ -129,8 +131,8 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
         hit(LimitHit::Stdio, kills, Reason::OutputCapExceeded, message);
     }
     if extremes.is_some_and(|extremes| extremes.fork_refused) {
-        let message = format!("it needed more than {} processes and threads; raise pidsMax", limits.pids_max);
-        hit(LimitHit::Pids, !ended_well, Reason::PidsLimitExceeded, message);
+        let Verdict { reason, message } = of_pids(limits);
+        hit(LimitHit::Pids, !ended_well, reason, message);
     }
     if counters.is_file_cut {
         let message = "stdoutTo and stderrTo passed the output quota; raise workspaceOutputMaxBytes".to_owned();
@@ -141,20 +143,35 @@ fn judge_limits(job: &Job, counters: &Counters, is_out_of_cpu: bool, ended_well:
         hit(LimitHit::Shm, !ended_well, Reason::WorkspaceQuotaExceeded, message);
     }
     for (root, exhausted) in &counters.spent.full_roots {
-        let (limit, bytes_key, files_key) = match root {
-            Root::Output => (LimitHit::Output, "workspaceOutputMaxBytes", "workspaceMaxFiles"),
-            Root::Logs => (LimitHit::Logs, "workspaceLogsMaxBytes", "workspaceMaxFiles"),
-            Root::State => (LimitHit::State, "stateMaxBytes", "stateMaxFiles"),
-            Root::Tmp | Root::Input => (LimitHit::Workspace, "workspaceMaxBytes", "workspaceMaxFiles"),
-        };
-        let key = if *exhausted == Exhausted::Files { files_key } else { bytes_key };
-        hit(
-            limit,
-            !ended_well,
-            Reason::WorkspaceQuotaExceeded,
-            format!("{} is full; raise the profile's {key}", root.path()),
-        );
+        let (limit, Verdict { reason, message }) = of_quota(*root, *exhausted);
+        hit(limit, !ended_well, reason, message);
     }
+}
+
+pub fn of_memory(limits: &ProfileLimits) -> Verdict {
+    let message = format!("it needed more than {} MiB of memory; raise memoryMaxBytes", limits.memory_max_bytes >> 20);
+    Verdict::new(Reason::MemoryLimitExceeded, message)
+}
+
+pub fn of_host_memory() -> Verdict {
+    let message = "the host ran out of memory and killed it, although it kept to its own limit; send the work again under a new id";
+    Verdict::new(Reason::HostOutOfMemory, message)
+}
+
+pub fn of_pids(limits: &ProfileLimits) -> Verdict {
+    let message = format!("it needed more than {} processes and threads; raise pidsMax", limits.pids_max);
+    Verdict::new(Reason::PidsLimitExceeded, message)
+}
+
+pub fn of_quota(root: Root, exhausted: Exhausted) -> (LimitHit, Verdict) {
+    let (limit, bytes_key, files_key) = match root {
+        Root::Output => (LimitHit::Output, "workspaceOutputMaxBytes", "workspaceMaxFiles"),
+        Root::Logs => (LimitHit::Logs, "workspaceLogsMaxBytes", "workspaceMaxFiles"),
+        Root::State => (LimitHit::State, "stateMaxBytes", "stateMaxFiles"),
+        Root::Tmp | Root::Input => (LimitHit::Workspace, "workspaceMaxBytes", "workspaceMaxFiles"),
+    };
+    let key = if exhausted == Exhausted::Files { files_key } else { bytes_key };
+    (limit, Verdict::new(Reason::WorkspaceQuotaExceeded, format!("{} is full; raise the profile's {key}", root.path())))
 }
 
 fn of_ration(root: Root) -> Verdict {
@@ -167,9 +184,10 @@ fn of_ration(root: Root) -> Verdict {
 }
 
 fn of_failure(job: &Job, stage: Stage, errno: Errno, interpreter: Option<String>) -> Verdict {
-    let program = job.admitted.program.as_ref().map_or("", |program| program.as_str());
+    let named = job.submitted.dispatch.operation.exec().map(|args| args.argv[0].chars().take(256).collect::<String>());
+    let program = job.admitted.program.as_ref().map(ToString::to_string).or(named).unwrap_or_default();
     let (reason, message) = match (stage, errno, interpreter) {
-        (Stage::Exec, Errno::EACCES, Some(line)) if !job.admitted.kind.open => (
+        (Stage::Exec, Errno::EACCES, Some(line)) => (
             Reason::ExecutableNotAllowed,
             format!(
                 "{program} is a script for {line:?}; add that interpreter to allowedExecutables, and make the script executable"
@@ -180,6 +198,9 @@ fn of_failure(job: &Job, stage: Stage, errno: Errno, interpreter: Option<String>
         }
         (Stage::Exec, Errno::ENOENT, Some(line)) => {
             (Reason::ExecutableNotFound, format!("{program} is a script for {line:?}, which is not in the runtime"))
+        }
+        (Stage::Exec, Errno::ENOENT, None) if job.admitted.program.is_none() => {
+            (Reason::ExecutableNotFound, format!("the sandbox has no program {program:?}, or lacks its loader"))
         }
         (Stage::Exec, Errno::ENOENT, None) => {
             (Reason::ExecutableNotFound, format!("{program} needs a loader that is not in the runtime"))

@@ -147,6 +147,11 @@ impl ExecArgs {
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
     }
+
+    #[doc(hidden)]
+    pub fn keeps_stdin_open(&self) -> bool {
+        self.open_stdin == Some(true) || self.terminal.is_some()
+    }
 }
 
 /// Limits for one operation. Each can only narrow the profile's.

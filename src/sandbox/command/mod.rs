@@ -1,10 +1,12 @@
 //! One command in a sandbox: what it runs, its streams, its deadline and how it ends.
 
 mod handle;
+mod live;
 mod output;
 mod pipes;
 mod stdin;
 mod stream_files;
+mod streams;
 mod watch;
 mod watchdog;
 
@@ -15,14 +17,17 @@ use anyhow::Context;
 use controls::Layer;
 use controls::faults::{Step, checkpoint};
 use policy::admission::Verdict;
+use policy::plan::environment::Environment;
+use protocol::wire::TerminalSize;
 
 pub use self::handle::{CommandHandle, Interruption};
+pub use self::live::{CommandEnded, Desk, FrozenWork, KILL_PATIENCE, LiveCommand, Order};
 pub use self::output::{Delivered, Forward, Output};
 pub(crate) use self::pipes::{Pipes, from_sandbox};
-use self::stdin::Feed;
 pub use self::stream_files::StreamFiles;
+use self::streams::Streams;
 pub use self::watch::{End, Ended, Running};
-pub use self::watchdog::{Overdue, Watchdog};
+pub use self::watchdog::Overdue;
 use crate::Sandbox;
 use crate::confine::{Allowlist, Rules};
 use crate::gate::Go;
@@ -33,11 +38,26 @@ pub struct Command<'a> {
     pub stdin: Stdin<'a>,
     pub output: Output,
     pub merges_streams: bool,
+    pub terminal: Option<TerminalSize>,
+}
+
+impl Command<'_> {
+    /// Adds to its GO what comes from the sandbox.
+    fn complete(&mut self, sandbox: &Sandbox, environment: Environment) {
+        self.go.environment = environment;
+        self.go.resident_bytes = sandbox.resources.host.machines.size(&sandbox.limits).resident_bytes();
+        self.go.has_terminal = self.terminal.is_some();
+        if self.go.has_terminal {
+            self.go.environment.entry("TERM".to_owned()).or_insert_with(|| "xterm-256color".to_owned());
+        }
+    }
 }
 
 pub enum Stdin<'a> {
     /// Fed through a pipe.
     Bytes(Cow<'a, [u8]>),
+    /// The same, and more may come through the command's handle.
+    Open(Cow<'a, [u8]>),
     File(OwnedFd),
 }
 
@@ -49,26 +69,22 @@ impl Sandbox {
     }
 
     /// Sends GO. After an error, which may be a `Verdict`, no payload has run.
-    pub fn start<'a>(&mut self, command: Command<'a>, handle: &CommandHandle) -> anyhow::Result<Running<'a>> {
-        let Command { mut go, stdin, output, merges_streams } = command;
-        if go.handler.spawns() {
-            go.environment = self.environment();
-            go.resident_bytes = self.resources.host.machines.size(&self.limits).resident_bytes();
+    pub fn start<'a>(&mut self, mut command: Command<'a>, handle: &CommandHandle) -> anyhow::Result<Running<'a>> {
+        if command.go.handler.spawns() {
+            command.complete(self, self.environment());
         }
-        let Pipes { stdin: ours, output: pipes, theirs: [first, second, third] } =
-            self.pipes.take().context("the sandbox has had its command")?;
-        let (first, feed) = match stdin {
-            Stdin::Bytes(bytes) => (first, Feed::new(ours, bytes)),
-            Stdin::File(file) => (file, Feed::new(ours, Cow::default())),
-        };
-        let third = if merges_streams { second.try_clone()? } else { third };
+        let Command { go, stdin, output, merges_streams, terminal } = command;
+        let ready = self.pipes.take().context("the sandbox has had its command")?;
+        let pipes = if terminal.is_some() { Pipes::for_command(self, terminal) } else { Ok(ready) };
+        let (streams, theirs) = Streams::new(pipes, stdin, output, merges_streams);
+        let theirs = theirs?;
         let ruleset = self.rules.take().map(Rules::finish).transpose()?;
         handle.interruption().map_or(Ok(()), |interruption| Err(Verdict::from(interruption)))?;
         checkpoint(Step::Go)?;
         if controls::without(Layer::Shell) {
             self.gate.expose_shell()?;
         }
-        let running = Running::new(self, &go, pipes, feed, output);
-        self.gate.go(&go, [first, second, third], ruleset).map(|()| running)
+        let running = Running::new(self, &go, streams);
+        self.gate.go(&go, theirs, ruleset).map(|()| running)
     }
 }

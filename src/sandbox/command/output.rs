@@ -16,6 +16,14 @@ const STREAMED_TAIL_MAX_BYTES: u64 = 256 << 10;
 pub trait Forward: Send {
     /// It never waits for the caller.
     fn send(&self, chunk: Chunk);
+
+    /// A live command has started, and has written nothing yet.
+    fn announce(&self, _pid: u32) {}
+
+    /// Whether the program should wait for the caller, who then rings its handle.
+    fn is_full(&self) -> bool {
+        false
+    }
 }
 
 /// One output stream.
@@ -133,6 +141,8 @@ pub struct Output {
     cap: u64,
     counted: u64,
     files: Option<StreamFiles>,
+    /// Whether even the start of a character goes out at once.
+    is_raw: bool,
 }
 
 pub struct Finished {
@@ -148,7 +158,20 @@ pub struct Finished {
 
 impl Output {
     pub fn new(cap: u64, on_cap: OnOutputCap, forward: Option<Box<dyn Forward>>) -> Self {
-        Self { sinks: Default::default(), forward, on_cap, cap, counted: 0, files: None }
+        Self { sinks: Default::default(), forward, on_cap, cap, counted: 0, files: None, is_raw: false }
+    }
+
+    /// Passes every byte on as it comes, with no cap.
+    pub fn piped(forward: Box<dyn Forward>) -> Self {
+        Self { is_raw: true, ..Self::new(u64::MAX, OnOutputCap::Kill, Some(forward)) }
+    }
+
+    pub(super) fn announce(&self, pid: u32) {
+        self.forward.iter().for_each(|forward| forward.announce(pid));
+    }
+
+    pub(super) fn is_held_up(&self) -> bool {
+        self.forward.as_ref().is_some_and(|forward| forward.is_full())
     }
 
     pub fn store_in(&mut self, mut files: StreamFiles, redirected: [bool; 2]) -> io::Result<()> {
@@ -204,7 +227,7 @@ impl Output {
         }
         match (&self.forward, self.on_cap) {
             (Some(forward), _) => {
-                sink.forward(forward.as_ref(), STREAMS[index], early, false);
+                sink.forward(forward.as_ref(), STREAMS[index], early, self.is_raw);
                 sink.window.push(late, 0, tail_bytes as usize);
             }
             (None, OnOutputCap::Truncate) => sink.window.push(bytes, head_max as usize, tail_bytes as usize),

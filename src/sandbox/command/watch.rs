@@ -1,7 +1,5 @@
 //! Follows a command from GO to its ending.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -9,12 +7,14 @@ use anyhow::{Context, bail, ensure};
 use controls::Layer;
 use controls::faults::{Step, checkpoint};
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
-use protocol::wire::Landlock;
+use nix::poll::PollFlags;
+use policy::admission::Verdict;
+use protocol::wire::{Digest, EndedBy, Landlock, Reason};
 
 use super::handle::CommandHandle;
-use super::output::{Finished, Output};
-use super::stdin::Feed;
+use super::live::{Desk, Live};
+use super::output::Finished;
+use super::streams::{self, Ready, Streams};
 use super::watchdog::{Overdue, Watchdog};
 use crate::Sandbox;
 use crate::confine::interpreter_of;
@@ -22,21 +22,15 @@ use crate::gate::{Exit, Go, Report, Stage};
 use crate::host::load::Booking;
 use crate::usage::Meter;
 
-const PIECE_BYTES: usize = 64 << 10;
 const CPU_CHECK_MIN: Duration = Duration::from_millis(5);
 /// How long children that hold a stream may go on after the program, such as the `tee` of `exec > >(tee log)`.
-const LINGER_MAX: Duration = Duration::from_secs(2);
+pub(super) const LINGER_MAX: Duration = Duration::from_secs(2);
 /// A process closes its streams a moment before it ends.
 const LAST_BREATH: Duration = Duration::from_millis(50);
-/// More than two pipes can hold, so reading ends even if a process could not be killed.
-const LAST_READS_MAX: usize = 1024;
 
 pub struct Running<'a> {
     program: String,
-    /// Each is dropped at its end.
-    pipes: [Option<File>; 2],
-    stdin: Feed<'a>,
-    output: Output,
+    streams: Streams<'a>,
     landlock: Landlock,
     started_at: SystemTime,
     /// The other times here count from it.
@@ -57,8 +51,7 @@ enum Event {
     Report,
     Bell,
     MemoryHigh,
-    Stdin,
-    Output(usize),
+    Stream(Ready),
 }
 
 /// Why the watch ended.
@@ -75,12 +68,16 @@ pub enum End {
     Vanished,
     Overdue(Overdue),
     TooMuchOutput,
+    /// A live sandbox has come to its ordinary end.
+    Closed(EndedBy),
     Broken(anyhow::Error),
 }
 
 pub struct Ended {
     pub end: End,
     pub output: Finished,
+    /// Of input that was kept open.
+    pub stdin_hash: Option<Digest>,
     pub landlock: Landlock,
     pub started_at: SystemTime,
     pub duration: Duration,
@@ -89,16 +86,14 @@ pub struct Ended {
 }
 
 impl<'a> Running<'a> {
-    pub(super) fn new(sandbox: &Sandbox, go: &Go, pipes: [File; 2], stdin: Feed<'a>, output: Output) -> Self {
+    pub(super) fn new(sandbox: &Sandbox, go: &Go, streams: Streams<'a>) -> Self {
         let abi = sandbox.resources.host.landlock_abi;
         // sandbox-init has attested its layer. Where a payload is spawned, its own is still to come.
         let ruleset_applied = abi.is_some() && !go.handler.spawns();
         let reason = abi.is_none().then(|| "kernel_unsupported".to_owned());
         Self {
             program: String::from_utf8_lossy(&go.argv[0]).into_owned(),
-            pipes: pipes.map(Some),
-            stdin,
-            output,
+            streams,
             landlock: Landlock { available: abi.is_some(), enabled: abi.is_some(), abi, ruleset_applied, reason },
             started_at: SystemTime::now(),
             started: Instant::now(),
@@ -107,19 +102,65 @@ impl<'a> Running<'a> {
         }
     }
 
-    pub fn watch(&mut self, sandbox: &mut Sandbox, handle: &CommandHandle, booking: &Booking) -> End {
+    pub fn landlock(&self) -> &Landlock {
+        &self.landlock
+    }
+
+    /// Posts the watchdog, and lets `follow` come to an ending.
+    fn guarded(
+        &mut self,
+        sandbox: &mut Sandbox,
+        handle: &CommandHandle,
+        follow: impl FnOnce(&mut Self, &mut Sandbox, Option<(Duration, Meter)>) -> anyhow::Result<End>,
+    ) -> End {
         let (limits, resources) = (&sandbox.limits, &sandbox.resources);
-        let timeout = Duration::from_millis(limits.timeout_ms);
+        let deadline = self.started + Duration::from_millis(limits.timeout_ms);
         let cpu_limit = limits.cpu_time_ms.map(|limit| (Duration::from_millis(limit), sandbox.monitor.meter.clone()));
         let processes = [&resources.bwrap, &resources.shell].into_iter().flatten().cloned().collect();
         if !controls::without(Layer::Supervisor) {
-            handle.post(Watchdog::new(processes, self.started + timeout, cpu_limit.clone()));
+            handle.post(Watchdog::new(processes, deadline, cpu_limit.clone()));
         }
-        let end = checkpoint(Step::Run).and_then(|()| self.follow(sandbox, handle, booking, timeout, cpu_limit));
+        let end = checkpoint(Step::Run).and_then(|()| follow(self, sandbox, cpu_limit));
         // The result gives the limits that were read at the gate, which is only true if nothing changed them since.
         let still_hold = || sandbox.cgroup_limits().context("the cgroup's limits were changed while the operation ran");
-        let end = end.and_then(|end| still_hold().map(|_| end));
-        let end = match (handle.dismiss_watchdog(), end.unwrap_or_else(End::Broken), &self.outlived) {
+        end.and_then(|end| still_hold().map(|_| end)).unwrap_or_else(End::Broken)
+    }
+
+    /// For a live sandbox, whose own GO starts no program.
+    pub fn serve(
+        &mut self,
+        sandbox: &mut Sandbox,
+        handle: &CommandHandle,
+        booking: &Booking,
+        desk: &mut impl Desk,
+    ) -> End {
+        let end = self.guarded(sandbox, handle, |running, sandbox, _| {
+            let (Report::Confined { applied }, _) = sandbox.gate.expect()? else { bail!("the shell did not open") };
+            running.attest(applied)?;
+            sandbox.resources.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.kill_one_for_memory())?;
+            running.streams.pipes = [None, None];
+            checkpoint(Step::Open).and_then(|()| desk.opened(&running.landlock, running.started_at))?;
+            Live::new(sandbox, handle, booking, desk, running.started).serve()
+        });
+        self.duration = self.started.elapsed();
+        match handle.dismiss_watchdog() {
+            Some(Overdue::Deadline) if self.duration >= Duration::from_millis(sandbox.limits.timeout_ms) => {
+                End::Closed(EndedBy::Lifetime)
+            }
+            Some(Overdue::Deadline) => {
+                let message = "a command could not be ended, so its whole sandbox was";
+                End::Broken(Verdict::new(Reason::HandlerFailed, message).into())
+            }
+            overdue => overdue.map_or(end, End::Overdue),
+        }
+    }
+
+    pub fn watch(&mut self, sandbox: &mut Sandbox, handle: &CommandHandle, booking: &Booking) -> End {
+        let timeout = Duration::from_millis(sandbox.limits.timeout_ms);
+        let end = self.guarded(sandbox, handle, |running, sandbox, cpu_limit| {
+            running.follow(sandbox, handle, booking, timeout, cpu_limit)
+        });
+        let end = match (handle.dismiss_watchdog(), end, &self.outlived) {
             (Some(Overdue::Deadline), _, Some(outlived)) => End::Exited(outlived.exit),
             (Some(overdue), ..) => End::Overdue(overdue),
             (None, end, _) => end,
@@ -164,14 +205,15 @@ impl<'a> Running<'a> {
             }
             for event in events {
                 match event {
-                    Event::Stdin => self.stdin.advance(),
-                    Event::Output(index) => drop(self.read_once(index, &mut piece)?),
+                    Event::Stream(ready) => drop(self.streams.serve(ready, &mut piece)?),
                     Event::Bell => handle.silence(),
                     Event::Report | Event::MemoryHigh => {}
                 }
             }
+            self.streams.stdin.refill(handle);
+            handle.take_size().into_iter().for_each(|size| self.streams.resize(size));
             if let Some(outlived) = &mut self.outlived {
-                if self.pipes.iter().all(Option::is_none) {
+                if self.streams.are_closed() {
                     outlived.until = outlived.until.min(now + LAST_BREATH);
                 }
                 if now >= outlived.until.min(deadline) {
@@ -184,7 +226,7 @@ impl<'a> Running<'a> {
                 return Ok(End::Overdue(Overdue::Interrupted));
             } else if now >= deadline {
                 return Ok(End::Overdue(Overdue::Deadline));
-            } else if self.output.must_stop() {
+            } else if self.streams.output.must_stop() {
                 return Ok(End::TooMuchOutput);
             }
             if let Some((limit, meter)) = cpu_limit.as_ref().filter(|_| cpu_check_at.is_some_and(|at| now >= at)) {
@@ -197,35 +239,27 @@ impl<'a> Running<'a> {
     }
 
     fn wait(&self, sandbox: &Sandbox, handle: &CommandHandle, patience: Duration) -> nix::Result<Vec<Event>> {
-        let output = |index: usize| self.pipes[index].as_ref().map(AsFd::as_fd);
         let sources = [
             (Event::Report, Some(sandbox.gate.as_fd()), PollFlags::POLLIN),
             (Event::Bell, Some(handle.as_fd()), PollFlags::POLLIN),
             (Event::MemoryHigh, sandbox.resources.brake.as_ref().map(AsFd::as_fd), PollFlags::POLLPRI),
-            (Event::Stdin, self.stdin.pipe(), PollFlags::POLLOUT),
-            (Event::Output(0), output(0), PollFlags::POLLIN),
-            (Event::Output(1), output(1), PollFlags::POLLIN),
         ];
-        let (events, mut polled): (Vec<_>, Vec<_>) =
-            sources.into_iter().filter_map(|(event, fd, flags)| Some((event, PollFd::new(fd?, flags)))).unzip();
-        match ppoll(&mut polled, Some(patience.into()), None) {
-            Ok(_) | Err(Errno::EINTR) => {}
-            Err(errno) => return Err(errno),
-        }
-        Ok(events.into_iter().zip(polled).filter(|(_, fd)| fd.any().unwrap_or(true)).map(|(event, _)| event).collect())
+        let of_streams = self.streams.sources().map(|(ready, fd, flags)| (Event::Stream(ready), fd, flags));
+        streams::wait(sources.into_iter().chain(of_streams), patience)
+    }
+
+    fn attest(&mut self, applied: bool) -> anyhow::Result<()> {
+        self.landlock.ruleset_applied |= applied;
+        ensure!(applied == self.landlock.available, "the payload's Landlock ruleset was not applied");
+        Ok(())
     }
 
     fn hear(&mut self, sandbox: &Sandbox, now: Duration) -> anyhow::Result<Option<End>> {
-        let landlock = &mut self.landlock;
-        Ok(match sandbox.gate.receive()?.map(|(report, _)| report) {
+        Ok(match sandbox.gate.receive()?.map(|heard| heard.report) {
             None => Some(End::Vanished),
-            Some(Report::Confined { applied }) => {
-                landlock.ruleset_applied |= applied;
-                ensure!(applied == landlock.available, "the payload's Landlock ruleset was not applied");
-                None
-            }
+            Some(Report::Confined { applied }) => self.attest(applied).map(|()| None)?,
             Some(report @ (Report::Exited(exit) | Report::Outlived(exit))) => {
-                let is_attested = landlock.ruleset_applied == landlock.available;
+                let is_attested = self.landlock.ruleset_applied == self.landlock.available;
                 ensure!(is_attested, "the shell did not attest the payload's ruleset");
                 if self.outlived.is_none() {
                     self.duration = now;
@@ -245,35 +279,17 @@ impl<'a> Running<'a> {
         })
     }
 
-    /// Whether it read anything.
-    fn read_once(&mut self, index: usize, piece: &mut Vec<u8>) -> anyhow::Result<bool> {
-        let Some(pipe) = &mut self.pipes[index] else { return Ok(false) };
-        piece.resize(PIECE_BYTES, 0);
-        match pipe.read(piece) {
-            Ok(0) => self.pipes[index] = None,
-            Ok(length) => return Ok(self.output.push(index, &piece[..length]).map(|()| true)?),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(error) => return Err(error.into()),
-        }
-        Ok(false)
-    }
-
     /// Whether nothing of the command still runs after this ending.
     pub fn has_left_nothing(&self, end: &End) -> bool {
         matches!(end, End::Exited(_) | End::Failed { .. }) && self.outlived.is_none()
     }
 
     /// Takes what is left in the pipes, once the command's processes are gone.
-    pub fn finish(mut self, mut end: End) -> Ended {
-        let mut piece = Vec::new();
-        for index in (0..2).cycle().take(LAST_READS_MAX) {
-            match self.read_once(index, &mut piece) {
-                Ok(true) => {}
-                Ok(false) => self.pipes[index] = None,
-                Err(error) => (end, self.pipes) = (End::Broken(error), [None, None]),
-            }
-        }
-        let Self { output, landlock, started_at, duration, outlived, .. } = self;
-        Ended { end, output: output.finish(), landlock, started_at, duration, was_outlived: outlived.is_some() }
+    pub fn finish(mut self, end: End) -> Ended {
+        let end = self.streams.drain(&mut Vec::new()).map_or_else(|error| End::Broken(error.into()), |()| end);
+        let Self { streams, landlock, started_at, duration, outlived, .. } = self;
+        let (output, stdin, _) = streams.finish();
+        let (stdin_hash, was_outlived) = (stdin.map(|(_, hash)| hash), outlived.is_some());
+        Ended { end, output, stdin_hash, landlock, started_at, duration, was_outlived }
     }
 }

@@ -25,15 +25,16 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// How often `look` should be called.
-    pub const PERIOD: Duration = Duration::from_millis(250);
+    /// The least time between two looks.
+    pub(super) const PERIOD: Duration = Duration::from_millis(250);
 
     pub(super) fn new(processes: Vec<Arc<Process>>, deadline: Instant, cpu_limit: Option<(Duration, Meter)>) -> Self {
         Self { processes, deadline, cpu_limit, was_overdue: false, killed_for: None }
     }
 
     /// Kills the sandbox if it is overdue at two looks in a row, which leaves the operation's thread time to.
-    pub fn look(&mut self, is_interrupted: bool) {
+    /// Returns the time until which no look is needed, if there is one.
+    pub(super) fn look(&mut self, is_interrupted: bool) -> Option<Instant> {
         let is_out_of_cpu =
             || self.cpu_limit.as_ref().is_some_and(|(limit, meter)| meter.cpu_time().is_ok_and(|spent| spent > *limit));
         let overdue = is_interrupted
@@ -44,5 +45,6 @@ impl Watchdog {
             self.killed_for = self.killed_for.or(overdue);
             self.processes.iter().for_each(|process| drop(process.kill()));
         }
+        (overdue.is_none() && self.cpu_limit.is_none()).then_some(self.deadline)
     }
 }

@@ -18,7 +18,7 @@ use sys::process::wait_for;
 use super::delegation::Branch;
 use super::{is_absent, open_folder, read_text};
 
-const EMPTY_PATIENCE: Duration = Duration::from_secs(60);
+const EVENT_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Cgroup {
@@ -54,6 +54,29 @@ pub struct Extremes {
     pub pids_peak: Option<u64>,
     pub killed_for_memory: Option<OutOfMemory>,
     pub fork_refused: bool,
+}
+
+/// How often the kernel has said no.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Refusals {
+    pub memory_kills: u64,
+    /// Times that the sandbox's own memory ran out.
+    pub memory_full: u64,
+    pub forks: u64,
+}
+
+impl Refusals {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            memory_kills: self.memory_kills.saturating_sub(earlier.memory_kills),
+            memory_full: self.memory_full.saturating_sub(earlier.memory_full),
+            forks: self.forks.saturating_sub(earlier.forks),
+        }
+    }
+
+    pub fn killed_for_memory(self) -> Option<OutOfMemory> {
+        (self.memory_kills > 0).then_some(if self.memory_full > 0 { OutOfMemory::Own } else { OutOfMemory::Shared })
+    }
 }
 
 /// Whose memory ran out.
@@ -209,16 +232,34 @@ impl Cgroup {
         self.write("memory.high", bytes)
     }
 
-    pub fn extremes(&self) -> io::Result<Extremes> {
+    pub fn refusals(&self) -> io::Result<Refusals> {
         // `oom_kill` counts any killer's victims. `oom` counts only for the cgroup whose limit was reached.
-        let events = self.read("memory.events")?;
-        let whose = if total(&events, "oom") > 0 { OutOfMemory::Own } else { OutOfMemory::Shared };
+        let (events, forks) = (self.read("memory.events")?, total(&self.read("pids.events")?, "max"));
+        Ok(Refusals { memory_kills: total(&events, "oom_kill"), memory_full: total(&events, "oom"), forks })
+    }
+
+    pub fn extremes(&self) -> io::Result<Extremes> {
+        let refusals = self.refusals()?;
         Ok(Extremes {
             memory_peak_bytes: self.number("memory.peak").ok(),
             pids_peak: self.number("pids.peak").ok(),
-            killed_for_memory: (total(&events, "oom_kill") > 0).then_some(whose),
-            fork_refused: total(&self.read("pids.events")?, "max") > 0,
+            killed_for_memory: refusals.killed_for_memory(),
+            fork_refused: refusals.forks > 0,
         })
+    }
+
+    /// From now on, running out of memory ends one process.
+    pub fn kill_one_for_memory(&self) -> io::Result<()> {
+        self.write("memory.oom.group", 0)
+    }
+
+    /// Whether the kernel came to report that every process has stopped.
+    pub fn freeze(&self) -> io::Result<bool> {
+        self.write("cgroup.freeze", 1).and_then(|()| self.await_event("frozen 1"))
+    }
+
+    pub fn thaw(&self) -> io::Result<()> {
+        self.write("cgroup.freeze", 0)
     }
 
     pub fn kill(&self) -> io::Result<()> {
@@ -227,11 +268,15 @@ impl Cgroup {
 
     /// Whether the kernel came to report that no process is left.
     pub fn await_empty(&self) -> io::Result<bool> {
+        self.await_event("populated 0")
+    }
+
+    fn await_event(&self, line: &str) -> io::Result<bool> {
         let events = File::from(openat(&*self.folder, "cgroup.events", OFlag::O_CLOEXEC, Mode::empty())?);
-        let (deadline, mut text) = (Instant::now() + EMPTY_PATIENCE, [0; 128]);
+        let (deadline, mut text) = (Instant::now() + EVENT_PATIENCE, [0; 128]);
         loop {
             let length = events.read_at(&mut text, 0)?;
-            if text[..length].starts_with(b"populated 0") {
+            if text[..length].split(|byte| *byte == b'\n').any(|found| found == line.as_bytes()) {
                 return Ok(true);
             }
             if !wait_for(events.as_fd(), PollFlags::POLLPRI, deadline.saturating_duration_since(Instant::now()))? {

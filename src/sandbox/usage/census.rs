@@ -23,6 +23,8 @@ pub struct Census {
     pub processes: u64,
     /// The threads that run, or wait for a CPU.
     pub runnable: u64,
+    /// The payload's processes that have neither stopped nor ended.
+    pub unstopped: u64,
     /// Resident memory that no file backs.
     pub anonymous_bytes: u64,
 }
@@ -59,6 +61,7 @@ impl Census {
             let (state, is_threaded) = (fields(&stat).next(), !matches!(field(&status, "Threads"), "" | "0" | "1"));
             census.processes +=
                 u64::from(pid != SHELL_PID && (is_threaded || !matches!(state, None | Some("Z" | "X"))));
+            census.unstopped += u64::from(pid != SHELL_PID && matches!(state, Some("R" | "S")));
             if !is_threaded {
                 census.runnable += u64::from(state == Some("R"));
             } else if census.runnable < enough {

@@ -18,6 +18,7 @@ use crate::resources::Resources;
 pub struct QuotaWatch {
     /// Each project, with the bytes that it held.
     projects: Vec<(Root, u32, u64)>,
+    hits: Vec<(Root, Exhausted)>,
 }
 
 impl QuotaWatch {
@@ -27,8 +28,11 @@ impl QuotaWatch {
         if let Some(project) = state.map(project_of).transpose()? {
             projects.push((Root::State, project, quotas.read(project)?.used_bytes));
         }
-        let watch = Self { projects };
-        watch.hits(resources).map(|_| watch)
+        quotas.warnings.catch_up();
+        for &(_, project, _) in &projects {
+            quotas.warnings.take(project);
+        }
+        Ok(Self { projects, hits: Vec::new() })
     }
 
     pub fn projects(&self) -> impl Iterator<Item = (Root, u32)> {
@@ -41,7 +45,13 @@ impl QuotaWatch {
         self.projects().map(|(root, project)| Ok((root, quotas.read(project)?))).collect()
     }
 
-    pub fn hits(&self, resources: &Resources) -> io::Result<Vec<(Root, Exhausted)>> {
+    /// All since GO.
+    pub fn hits(&mut self, resources: &Resources) -> io::Result<Vec<(Root, Exhausted)>> {
+        self.new_hits(resources).map(|_| self.hits.clone())
+    }
+
+    /// Those since it was last asked.
+    pub fn new_hits(&mut self, resources: &Resources) -> io::Result<Vec<(Root, Exhausted)>> {
         let Some(quotas) = &resources.host.quotas else { return Ok(Vec::new()) };
         quotas.warnings.catch_up();
         let mut hits = Vec::new();
@@ -53,6 +63,8 @@ impl QuotaWatch {
                 hits.push((root, exhausted));
             }
         }
+        self.hits.retain(|earlier| !hits.contains(earlier));
+        self.hits.extend(&hits);
         Ok(hits)
     }
 }

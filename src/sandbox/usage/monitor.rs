@@ -73,6 +73,11 @@ impl Monitor {
         Self { meter, due: PERIOD_MIN, last, grew_at, pace, sampled }
     }
 
+    /// After a rest, which must not count as time that the sandbox lost.
+    pub fn resume(&mut self, now: Duration, due: Duration) {
+        (self.last.0, self.due) = (now, due);
+    }
+
     /// For a sandbox at its `memory.high`, where its files can keep it for good. Says whether to look at it now.
     pub fn follow_brake(&self, resources: &mut Resources) -> std::io::Result<bool> {
         let memory = resources.brake.as_mut().map(Brake::follow).transpose()?;
