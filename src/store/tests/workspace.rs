@@ -64,7 +64,9 @@ fn a_tree_goes_out_and_comes_in_as_it_is() {
     symlink(latin, top.join("link")).unwrap();
     for (name, mode) in [("a/tool", 0o6777), ("a.txt", 0o600), ("a", 0o3550)] {
         File::open(top.join(name)).unwrap().set_modified(SystemTime::UNIX_EPOCH - Duration::new(5, 7)).unwrap();
-        fs::set_permissions(top.join(name), fs::Permissions::from_mode(mode)).unwrap();
+        // Nix's build sandbox refuses the setuid and setgid bits.
+        let set = |mode| fs::set_permissions(top.join(name), fs::Permissions::from_mode(mode));
+        set(mode).or_else(|_| set(mode & 0o1777)).unwrap();
     }
     let (stored, skipped) = collect(&it, &opened, ALL);
     let attributes = Attributes { mode: Some(0o600), modified_ns: Some(Nanoseconds(-5_000_000_007)) };
