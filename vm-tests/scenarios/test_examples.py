@@ -19,7 +19,7 @@ def example(supervisor, name, *arguments):
 
 @deadline(900)
 class Examples(Scenario):
-    @needs("/usr/lib/python3/dist-packages/matplotlib")
+    @needs("python3:matplotlib")
     def test_the_data_job(self):
         plot = self.folder() / "plot.png"
         output = example(self.supervisor, "data_job", "--output", plot)

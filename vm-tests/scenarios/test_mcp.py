@@ -50,7 +50,7 @@ class Agent:
 
 @host_only
 class Mcp(Scenario):
-    @needs(str(machine.TOOLS_PYTHON), "/usr/lib/python3/dist-packages/matplotlib")
+    @needs(str(machine.TOOLS_PYTHON), "python3:matplotlib")
     def test_the_official_client_lists_the_tools_runs_code_and_gets_an_image(self):
         here = self.folder()
         env = {"HUMANWORK_SANDBOX_SUPERVISOR_SOCK": str(self.supervisor.socket), "PYTHONPATH": ""}

@@ -234,7 +234,7 @@ class Blocking(WithClient):
         code += "client.files.write('f', b'x'); print('ready', flush=True); time.sleep(600)"
         assert_a_killed_client_leaves_nothing(self, [sys.executable, "-c", code])
 
-    @needs("/usr/lib/python3/dist-packages/matplotlib")
+    @needs("python3:matplotlib")
     def test_the_first_snippet_fetches_its_plot_from_a_private_daemon(self):
         here, temporary = self.folder(), self.folder()
         snippet = first_snippet("docs/clients.md", "python")

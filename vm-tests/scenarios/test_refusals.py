@@ -52,7 +52,7 @@ class Refusals(Scenario):
         self.run_ok(bash("sync && sync -f . && sync -d .", allow=["sync"]), stderr="")
 
     @host_only
-    @needs("/usr/lib/python3/dist-packages/psutil")
+    @needs("python3:psutil")
     def test_psutil_reads_the_interfaces(self):
         code = "import psutil; print(psutil.net_if_stats()['lo'].isup)"
         self.run_ok(python(code), stdout="True\n")

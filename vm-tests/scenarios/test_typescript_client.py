@@ -31,7 +31,7 @@ class TypeScript(Scenario):
             setTimeout(() => {{}}, 600_000);"""
         assert_a_killed_client_leaves_nothing(self, ["node", "--input-type=module", "-e", code])
 
-    @needs("/usr/lib/python3/dist-packages/matplotlib")
+    @needs("python3:matplotlib")
     def test_the_first_snippet_fetches_its_plot_from_a_private_daemon(self):
         here, temporary = self.folder(), self.folder()
         snippet = first_snippet("docs/clients.md", "ts")
