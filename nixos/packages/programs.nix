@@ -8,10 +8,7 @@ stdenvNoCC.mkDerivation {
   pname = "sandbox-supervisor-programs";
   inherit ((fromTOML (builtins.readFile ../../Cargo.toml)).workspace.package) version;
 
-  src = import ./source.nix [
-    "capability-shell/build.zig"
-    "capability-shell/src"
-  ];
+  src = import ./source.nix [ "capability-shell" ];
 
   nativeBuildInputs = [ zig_0_15 ];
 

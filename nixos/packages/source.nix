@@ -1,5 +1,4 @@
 # The named files and folders of the repository, so that a change elsewhere rebuilds nothing.
-# Builtins only: scripts/release-check builds from the same selection without nixpkgs.
 paths:
 let
   root = toString ../..;

@@ -21,11 +21,11 @@ rustPlatform.buildRustPackage {
   src = import ./source.nix [
     "Cargo.lock"
     "Cargo.toml"
-    "capability-shell/src"
+    "capability-shell"
     "clients/vectors"
     "policy"
     "src"
-    "vm-tests/cases/released-root/index.sql"
+    "vm-tests/cases/released-root"
   ];
   cargoLock.lockFile = ../../Cargo.lock;
 
@@ -52,6 +52,7 @@ rustPlatform.buildRustPackage {
   cargoTestFlags = [
     "--workspace"
     "--lib"
+    "--no-fail-fast"
   ];
 
   postInstall = ''
