@@ -14,23 +14,7 @@
         );
     in
     {
-      packages = forEachSystem (
-        pkgs: _:
-        let
-          packages = import ./nixos/packages pkgs;
-        in
-        packages // { default = packages.sandbox-supervisor; }
-      );
-
-      apps = forEachSystem (
-        _: packages: {
-          default = {
-            type = "app";
-            program = lib.getExe packages.default;
-            meta = { inherit (packages.default.meta) description; };
-          };
-        }
-      );
+      packages = forEachSystem (pkgs: _: import ./nixos/packages pkgs);
 
       overlays.default = final: _: { inherit (import ./nixos/packages final) sandbox-supervisor; };
 
@@ -41,7 +25,7 @@
           imports = [ ./nixos/module ];
           services.sandbox-supervisor.package =
             lib.mkDefault
-              self.packages.${pkgs.stdenv.hostPlatform.system}.default;
+              self.packages.${pkgs.stdenv.hostPlatform.system}.sandbox-supervisor;
         };
 
       nixosConfigurations.example = lib.nixosSystem {
@@ -53,7 +37,7 @@
 
       checks = forEachSystem (
         pkgs: packages:
-        removeAttrs packages [ "default" ]
+        packages
         // import ./vm-tests/nixos {
           inherit pkgs packages;
           module = self.nixosModules.default;
@@ -63,7 +47,7 @@
       devShells = forEachSystem (
         pkgs: packages: {
           default = pkgs.mkShell {
-            inputsFrom = [ packages.default ];
+            inputsFrom = [ packages.sandbox-supervisor ];
             packages = [
               packages.bubblewrap
               pkgs.clippy

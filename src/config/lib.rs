@@ -25,6 +25,8 @@ pub const ROOT_VARIABLE: &str = "HUMANWORK_SANDBOX_ROOT";
 pub const CGROUP_ROOT_VARIABLE: &str = "HUMANWORK_SANDBOX_CGROUP_ROOT";
 pub const SOCKET_VARIABLE: &str = "HUMANWORK_SANDBOX_SUPERVISOR_SOCK";
 pub const PROXY_ENDPOINT_VARIABLE: &str = "HUMANWORK_SANDBOX_PROXY_ENDPOINT";
+/// Replaces only the built-in manifest. The flake sets it, since its runtime is not the host's `/usr`.
+const DEFAULT_MANIFEST_VARIABLE: &str = "HUMANWORK_SANDBOX_DEFAULT_MANIFEST";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -143,6 +145,7 @@ impl Config {
             self.socket = socket;
         }
         self.cgroup_root = path(CGROUP_ROOT_VARIABLE).or(self.cgroup_root.take());
+        self.manifest = self.manifest.take().or_else(|| path(DEFAULT_MANIFEST_VARIABLE));
         self.network.proxy_endpoint = path(PROXY_ENDPOINT_VARIABLE).or(self.network.proxy_endpoint.take());
     }
 

@@ -30,6 +30,15 @@ fn a_variable_overrides_the_file() {
 }
 
 #[test]
+fn the_default_manifest_yields_to_the_files() {
+    for (text, expected) in [("", "/variable"), ("manifest = \"/file\"", "/file")] {
+        let mut config = Config::parse(text.as_bytes()).unwrap();
+        config.apply_variables(|name| (name == DEFAULT_MANIFEST_VARIABLE).then(|| "/variable".into()));
+        assert_eq!(config.manifest, Some(expected.into()));
+    }
+}
+
+#[test]
 fn the_sample_gives_the_defaults() {
     assert_eq!(format!("{:?}", Config::parse(SAMPLE.as_bytes()).unwrap()), format!("{:?}", Config::default()));
 }

@@ -31,7 +31,7 @@ let
             # A test machine has 2, under which a payload's overrun would panic it.
             kernel.sysctl."vm.panic_on_oom" = lib.mkForce 0;
           };
-          services.sandbox-supervisor.enable = true;
+          services.sandbox-supervisor.enable = lib.mkDefault true;
           virtualisation = {
             cores = 2;
             diskSize = 16384;
@@ -46,6 +46,7 @@ lib.mergeAttrsList (
   map onEachKernel [
     "appliance"
     "scenarios"
+    "standalone"
     "switch"
   ]
 )

@@ -10,18 +10,6 @@ let
   cfg = config.services.sandbox-supervisor;
   shipped = import ../../nixos/module/shipped.nix pkgs;
 
-  source = import ../../nixos/packages/source.nix [
-    "clients"
-    "deploy"
-    "docs"
-    "examples"
-    "nixos"
-    "policy"
-    "src/client/hints/advice.json"
-    "src/frontends/mcp/as_script.py"
-    "vm-tests"
-  ];
-
   tools = [
     pkgs.curl
     pkgs.file
@@ -61,16 +49,15 @@ let
   # Any other skip fails the check.
   expectedSkips = [
     "test_deployment.py" # installs Debian's units by hand
-    "test_examples.py:the_data_job" # looks for Debian's matplotlib
     "test_nix_runtime.py" # imitates a store with Debian's Python
   ];
 
   runScenarios = pkgs.writeShellScriptBin "run-scenarios" ''
-    export SANDBOX_SUPERVISOR_BIN=${lib.getExe (packages.default.override { withTestControls = true; })}
+    export SANDBOX_SUPERVISOR_BIN=${lib.getExe (cfg.package.override { withTestControls = true; })}
     export SANDBOX_TEST_MANIFEST=${manifest}
     export SANDBOX_TEST_UNITS=/etc/systemd/system
     export SANDBOX_TEST_MODE=production
-    cd ${source}
+    cd ${../..}
     exec python3 -B -m pytest vm-tests/scenarios --no-skips \
       ${lib.concatMapStringsSep " " (pattern: "--may-skip=${pattern}") expectedSkips} "$@"
   '';

@@ -1,0 +1,7 @@
+# No service: only what `nix run` starts.
+{ packages, ... }:
+{
+  services.sandbox-supervisor.enable = false;
+  environment.systemPackages = [ packages.default ];
+  users.users.visitor.isNormalUser = true;
+}
