@@ -118,6 +118,7 @@ class ProxiedHost:
                     f"RuntimeDirectory={self.socket.parent.name}",
                 ),
                 f"NetworkNamespacePath={self.namespace}",
+                "InaccessiblePaths=-/run/nscd",  # NixOS's would ask the machine's resolver
                 *[f"BindReadOnlyPaths={resolver}:/etc/resolv.conf"] * replaced,
             ]
             text = (machine.units() / "sandbox-supervisor-proxy.service").read_text()

@@ -57,7 +57,8 @@ class Inside(Scenario):
         self.run_ok(exec_argv(["ls", "/proc/self/fd"]), stdout="0\n1\n2\n3\n")  # 3 is the listing
 
     def test_runtimes_are_told_the_limits_and_not_the_hosts_size(self):
-        for profile, threads in [("default", "1"), ("roomy", "2")]:
+        two = min(2, len(os.sched_getaffinity(0)))
+        for profile, threads in [("default", "1"), ("roomy", str(two))]:
             result = self.run_ok(exec_argv(["env"], profile=profile))
             env = dict(line.split("=", 1) for line in result["stdout"].splitlines())
             self.assert_result(env, OMP_NUM_THREADS=threads, LANG="C.UTF-8", PYTHONUNBUFFERED="1")

@@ -105,7 +105,7 @@ class Prober:
 
 
 def is_prober(process):
-    return process.name == "python3"
+    return process.name.startswith("python3")  # a wrapper starts python3.N
 
 
 def echo_udp(address):
