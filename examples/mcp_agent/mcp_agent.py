@@ -1,4 +1,4 @@
-"""Does what an agent's host does: lists the MCP tools, runs code, and gets an image back."""
+"""Does what an agent's host does: lists the MCP tools, works in a sandbox, and gets an image."""
 
 import asyncio
 import base64
@@ -10,8 +10,8 @@ from mcp import Client, StdioServerParameters
 
 CODE = """
 from matplotlib import pyplot
-pyplot.plot([n * n for n in range(10)])
-pyplot.savefig("squares.png")
+pyplot.plot(squares)
+pyplot.show()
 print("plotted")
 """
 
@@ -19,13 +19,16 @@ print("plotted")
 async def main() -> None:
     server = StdioServerParameters(
         command=os.environ.get("SANDBOX_SUPERVISOR_BIN", "sandbox-supervisor"),
-        args=["mcp", "--profile", "python", *sys.argv[1:]],
+        args=["mcp", *sys.argv[1:]],
         env={name: value for name, value in os.environ.items() if name.startswith("HUMANWORK_")},
     )
     async with Client(server) as client:
         listed = await client.list_tools()
         print("tools:", ", ".join(sorted(tool.name for tool in listed.tools)))
-        result = await client.call_tool("run_code", {"code": CODE, "timeout_seconds": 240})
+        handle = (await client.call_tool("open_sandbox", {})).structured_content
+        await client.call_tool("python", {**handle, "code": "squares = [n * n for n in range(10)]"})
+        result = await client.call_tool("python", {**handle, "code": CODE, "timeout_seconds": 240})
+        await client.call_tool("close_sandbox", handle)
     for block in result.content:
         if block.type == "text":
             print(block.text)

@@ -35,7 +35,7 @@ pub fn ps(args: &Args) -> anyhow::Result<ExitCode> {
     conclude(&list.unreachable_hosts)
 }
 
-fn conclude(unreachable: &[String]) -> anyhow::Result<ExitCode> {
+pub fn conclude(unreachable: &[String]) -> anyhow::Result<ExitCode> {
     ensure!(unreachable.is_empty(), "the list is incomplete: the hosts {unreachable:?} did not answer");
     Ok(ExitCode::SUCCESS)
 }
@@ -60,11 +60,17 @@ fn runs_table(mut runs: Vec<RunSummary>) -> String {
 
 fn operations_table(list: &OpList) -> String {
     let live = list.operations.iter().map(|operation| {
+        // An open sandbox's id is shown as `exec` and `close` take it.
+        let (id, state) = match operation.state {
+            OpState::Open => (format!("{}/{}", operation.run_id, operation.id), "open"),
+            OpState::Queued => (operation.id.to_string(), "queued"),
+            _ => (operation.id.to_string(), "running"),
+        };
         [
             operation.org_id.to_string(),
             operation.run_id.to_string(),
-            operation.id.to_string(),
-            if operation.state == OpState::Queued { "queued" } else { "running" }.to_owned(),
+            id,
+            state.to_owned(),
             span(Duration::from_millis(operation.age_ms)),
             operation.cpu_time_ms.map_or("-".to_owned(), |ms| format!("{:.1}s", ms as f64 / 1000.0)),
             operation.memory_bytes.map_or("-".to_owned(), size),
@@ -90,7 +96,7 @@ fn operations_table(list: &OpList) -> String {
     text
 }
 
-fn from_now(time: &str) -> String {
+pub fn from_now(time: &str) -> String {
     match humantime::parse_rfc3339(time).map(|time| SystemTime::now().duration_since(time)) {
         Ok(Ok(past)) => format!("{} ago", span(past)),
         Ok(Err(ahead)) => format!("in {}", span(ahead.duration())),
@@ -107,7 +113,7 @@ fn span(duration: Duration) -> String {
 }
 
 /// The last column is left out where no row fills it. A server's text cannot steer the terminal.
-fn table<const COLUMNS: usize>(titles: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {
+pub fn table<const COLUMNS: usize>(titles: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {
     let mut rows: Vec<_> = rows.collect();
     let shown = COLUMNS - usize::from(rows.iter().all(|row| row[COLUMNS - 1].is_empty()));
     rows.insert(0, titles.map(str::to_owned));

@@ -4,19 +4,20 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Context;
-use client::{Allow, FRESH_RUN_EXPIRY, Run};
+use client::{FRESH_RUN_EXPIRY, Run};
 use frontends::mcp::{Server, Session, Settings};
-use protocol::wire::{BROWSER_PROFILE, DEFAULT_PROFILE, Network, OrgId, RunId, RunKey};
+use protocol::wire::{BROWSER_PROFILE, Network, OrgId, RunId, RunKey};
 use rmcp::ServiceExt;
 
 use super::run::{Signalled, Signals};
 use super::service::{DEFAULT_ORG, Files, Service, block_on};
+use super::setup::unless_empty;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The profile that code runs under
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_PROFILE)]
-    profile: String,
+    /// The profile that code runs under [default: agent]
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
     /// Let code start only these programs [default: all that the profile approves]
     #[arg(long, value_name = "PATH")]
     allow: Vec<String>,
@@ -29,7 +30,7 @@ pub struct Args {
     /// The org; through a gateway, the token's
     #[arg(long, default_value = DEFAULT_ORG)]
     org: OrgId,
-    /// A run to work in and keep [default: a new one, removed at the end]
+    /// A run to work in and keep, whose name is then a handle [default: a new one, removed at the end]
     #[arg(long)]
     run: Option<RunId>,
     #[command(flatten)]
@@ -50,7 +51,8 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let settings = Settings {
         profile: args.profile,
         browser_profile: args.browser_profile,
-        allow: if args.allow.is_empty() { Allow::All(Vec::new()) } else { Allow::Programs(args.allow) },
+        programs: unless_empty(args.allow),
+        keeps_run: args.run.is_some(),
         network: if args.network == "off" { Network::Off } else { Network::ProxyOnly },
     };
     let session = Arc::new(Session::open(run.clone(), settings).await?);

@@ -4,6 +4,7 @@ mod acceptance;
 mod artifact;
 mod audit;
 mod cancel;
+mod console;
 mod cutover;
 mod gateway;
 mod health;
@@ -11,6 +12,7 @@ mod help;
 mod key;
 mod ledger;
 mod listings;
+mod live;
 mod logging;
 mod manual;
 mod mcp;
@@ -22,7 +24,9 @@ mod selftest;
 mod serve;
 mod service;
 mod settings;
+mod setup;
 mod smoke;
+mod standing;
 mod token;
 mod trust;
 mod units;
@@ -55,13 +59,23 @@ enum Command {
     /// Run one dispatch from standard input and print its result, for smoke tests
     #[command(long_flag = "run-json")]
     RunJson(run::json::Args),
+    /// Get a terminal in a new sandbox, which ends with it
+    Shell(Box<live::shell::Args>),
+    /// Start a sandbox that takes many commands, and print its id
+    Open(Box<live::open::Args>),
+    /// Run a program in an open sandbox, and act like it
+    Exec(Box<live::exec::Args>),
+    /// Give a port of an open sandbox a local address
+    Forward(live::forward::Args),
+    /// End an open sandbox, and save its outputs and evidence
+    Close(live::close::Args),
     /// End a queued or running operation
     Cancel(cancel::Args),
     /// Store, fetch, list and remove a run's files
     Artifact(artifact::Args),
     /// List the stored runs, with their size, last use and expiry
     Runs(listings::Args),
-    /// List the queued and running operations, and recent failures
+    /// List the open sandboxes, the queued and running operations, and recent failures
     Ps(listings::Args),
     /// Show what each profile allows
     Profiles(profiles::Args),
@@ -79,7 +93,7 @@ enum Command {
     Key(key::Args),
     /// Check a configuration and a manifest without serving
     Validate(validate::Args),
-    /// Check a result against trusted keys, and say why if it fails
+    /// Check evidence against trusted keys, and say why if it fails
     Verify(verify::Args),
     /// Put the supervisor's routes on TCP, behind a token
     Worker(worker::Args),
@@ -114,8 +128,9 @@ fn arguments() -> Vec<OsString> {
 
 pub fn main() -> ExitCode {
     let arguments = arguments();
-    let acts_like_a_program =
-        arguments.get(1).is_some_and(|first| ["run", "run-json", "--run-json"].iter().any(|name| first == name));
+    let acts_like_a_program = arguments
+        .get(1)
+        .is_some_and(|first| ["run", "shell", "exec", "run-json", "--run-json"].iter().any(|name| first == name));
     let matches = help::grouped(Cli::command()).try_get_matches_from(arguments);
     let command = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli.command,
@@ -132,6 +147,11 @@ pub fn main() -> ExitCode {
         Command::Key(args) => key::main(&args),
         Command::Run(args) => run::main(&args),
         Command::RunJson(args) => run::json::main(&args),
+        Command::Shell(args) => live::shell::main(&args),
+        Command::Open(args) => live::open::main(&args),
+        Command::Exec(args) => live::exec::main(&args),
+        Command::Forward(args) => live::forward::main(&args),
+        Command::Close(args) => live::close::main(&args),
         Command::Cancel(args) => cancel::main(args),
         Command::Artifact(args) => artifact::main(args),
         Command::Runs(args) => listings::runs(&args),

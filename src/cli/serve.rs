@@ -41,12 +41,18 @@ pub struct Args {
     /// A private daemon's temporary folder, which a client that was killed cannot remove
     #[arg(long, hide = true, requires = "until_stdin_closes")]
     remove_at_end: Option<PathBuf>,
+    /// For the daemon that `open` leaves behind
+    #[arg(long, hide = true, requires = "development")]
+    until_unused: bool,
 }
 
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     let mut config = args.config.load(args.socket.as_ref())?;
     if args.development {
         config.prefer_own_root();
+    }
+    if args.until_unused {
+        super::standing::end_when_unused(&config.root)?;
     }
     super::logging::start();
     let stop = if args.until_stdin_closes { Stop::WhenStdinCloses } else { Stop::OnSignal };

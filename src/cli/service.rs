@@ -9,6 +9,7 @@ use anyhow::{Context, ensure};
 use client::{Builder, Client, nothing_listens};
 use config::{Config, ROOT_VARIABLE, SOCKET_VARIABLE};
 
+use super::standing;
 use super::verify::read_keys;
 
 pub const DEFAULT_ORG: &str = "local";
@@ -41,11 +42,16 @@ pub struct Service {
     development: bool,
 }
 
-/// Whether a private daemon's files are wanted by a later command.
+/// What a command needs of a development daemon, where none listens on the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Files {
+    /// Files that other commands see too.
     Lasting,
     Throwaway,
+    /// The daemon itself must outlast the command.
+    Standing,
+    /// A sandbox that is open already, so a new daemon is of no use.
+    Open,
 }
 
 impl Service {
@@ -74,14 +80,31 @@ impl Service {
             return Ok(builder.url(url));
         }
         let socket = self.socket()?;
-        if nothing_listens(&socket).await {
-            let advice = "start `sandbox-supervisor serve`, or pass --development for a private one";
-            ensure!(self.development, "no daemon listens on {}; {advice}", socket.display());
-            builder = builder.binary(std::env::current_exe().context("cannot find this program")?);
-            builder = self.config.iter().fold(builder, |builder, file| builder.private_config(file));
-            if files == Files::Lasting {
-                builder = builder.private_root(lasting_root()?);
+        if !nothing_listens(&socket).await {
+            return Ok(builder.socket(socket));
+        }
+        let advice = "start `sandbox-supervisor serve`, or pass --development for a private one";
+        ensure!(self.development, "no daemon listens on {}; {advice}", socket.display());
+        if files == Files::Standing {
+            return Ok(builder.socket(standing::find_or_start(&lasting_root()?, self.config.as_deref()).await?));
+        }
+        // A command with a configuration of its own, and no use for the files, is better served by its own daemon.
+        if files != Files::Throwaway || self.config.is_none() {
+            let root = variable(ROOT_VARIABLE).or_else(|| Some(default_root()).filter(|root| is_own_folder(root)));
+            if let Some(root) = root
+                && let Some(standing) = standing::find(&root).await?
+            {
+                return Ok(builder.socket(standing));
             }
+        }
+        ensure!(
+            files != Files::Open,
+            "no development daemon runs, so it has ended; its run keeps its outputs and state"
+        );
+        builder = builder.binary(std::env::current_exe().context("cannot find this program")?);
+        builder = self.config.iter().fold(builder, |builder, file| builder.private_config(file));
+        if files == Files::Lasting {
+            builder = builder.private_root(lasting_root()?);
         }
         Ok(builder.socket(socket))
     }
@@ -102,15 +125,22 @@ fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
 }
 
 /// Not in a home, which a sandbox's uid cannot pass through.
+fn default_root() -> PathBuf {
+    format!("/var/tmp/sandbox-supervisor-development-{}", nix::unistd::geteuid()).into()
+}
+
+fn is_own_folder(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == nix::unistd::geteuid().as_raw())
+}
+
 fn lasting_root() -> anyhow::Result<PathBuf> {
     if let Some(root) = variable(ROOT_VARIABLE) {
         return Ok(root);
     }
-    let user = nix::unistd::geteuid().as_raw();
-    let root = PathBuf::from(format!("/var/tmp/sandbox-supervisor-development-{user}"));
-    let made = DirBuilder::new().mode(0o711).recursive(true).create(&root).and_then(|()| root.symlink_metadata());
-    let found = made.with_context(|| format!("cannot make {}; name a folder in {ROOT_VARIABLE}", root.display()))?;
-    ensure!(found.is_dir() && found.uid() == user, "{} is not yours; name a folder in {ROOT_VARIABLE}", root.display());
+    let root = default_root();
+    let made = DirBuilder::new().mode(0o711).recursive(true).create(&root);
+    made.with_context(|| format!("cannot make {}; name a folder in {ROOT_VARIABLE}", root.display()))?;
+    ensure!(is_own_folder(&root), "{} is not yours; name a folder in {ROOT_VARIABLE}", root.display());
     Ok(root)
 }
 

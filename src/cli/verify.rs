@@ -1,14 +1,19 @@
-//! `verify`: checks a saved result.
+//! `verify`: checks saved evidence.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use policy::manifest::Manifest;
-use protocol::verify::{self, Expected, Pin, Received, Rejection, TrustedKeys, Verifier};
-use protocol::wire::{Chunk, Digest, Dispatch, OperationResult, Submitted};
+use protocol::verify::{
+    self, Chain, Expected, ExpectedCommand, Opening, Pin, Received, Rejection, TrustedKeys, Verifier,
+};
+use protocol::wire::json::without_bom;
+use protocol::wire::{Chunk, Digest, Dispatch, OperationResult, Receipt, Submitted};
 use serde_json::Value;
+
+use super::service::print;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +35,10 @@ pub struct Args {
     /// RESULT is the signed part alone, as a ledger keeps it
     #[arg(long)]
     signed_part: bool,
-    /// A result, a gateway's refusal that carries one, or a whole streamed answer; `-` is standard input
+    /// The opening of the sandbox that a receipt is from
+    #[arg(long, value_name = "FILE")]
+    opening: Option<PathBuf>,
+    /// A result, an opening, a receipt, a streamed answer, or a sandbox's whole chain; `-` is standard input
     result: PathBuf,
 }
 
@@ -51,18 +59,15 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
         Some(path) => Some(Dispatch::parse(&read(path)?).with_context(|| path.display().to_string())?),
         None => None,
     };
-    match check(&verifier, &read(&args.result)?, dispatch.as_ref(), args.signed_part) {
-        Ok(result) => {
-            let OperationResult { org_id, run_id, id, status, sandbox_backend, signature, .. } = result;
-            let (status, key) = (status.as_str(), signature.key_id);
-            println!("verified: {org_id}/{run_id}/{id} ended {status} on {sandbox_backend}, signed by {key}");
-            Ok(ExitCode::SUCCESS)
-        }
-        Err(rejection) => {
-            eprintln!("not verified ({}): {rejection}", rejection.rule.as_str());
-            Ok(ExitCode::FAILURE)
-        }
-    }
+    let check = Check { verifier, dispatch, signed_part: args.signed_part };
+    let opening = args.opening.as_deref().map(read).transpose()?;
+    let error = match check.document(without_bom(&read(&args.result)?), opening.as_deref().map(without_bom)) {
+        Ok(verdict) => return print(format!("verified: {verdict}\n")).map(|()| ExitCode::SUCCESS),
+        Err(error) => error,
+    };
+    let Some(rejection) = error.downcast_ref::<Rejection>() else { return Err(error) };
+    eprintln!("not verified ({}): {error:#}", rejection.rule.as_str());
+    Ok(ExitCode::FAILURE)
 }
 
 pub(super) fn read_keys(files: &[PathBuf]) -> anyhow::Result<TrustedKeys> {
@@ -82,30 +87,122 @@ fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     read.map(|_| bytes).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn check(
-    verifier: &Verifier,
-    document: &[u8],
-    dispatch: Option<&Submitted>,
+struct Check {
+    verifier: Verifier,
+    dispatch: Option<Submitted>,
     signed_part: bool,
-) -> Result<OperationResult, Rejection> {
-    let (received, last) = take_chunks(protocol::wire::json::without_bom(document));
-    let received = received.map(Received::finish);
-    let expected = dispatch.map(Expected::dispatch).unwrap_or_default();
-    let expected = received.as_ref().map_or(expected, |received| expected.received(received));
-    let answer = verify::parse(last)?;
-    let is_carrier = answer.get("schemaVersion").is_none();
-    let raw: &Value = answer.get("result").filter(|_| is_carrier).unwrap_or(&answer);
-    if signed_part { verifier.verify_signed_part(raw, expected) } else { verifier.verify(raw, expected) }
+}
+
+impl Check {
+    /// Says what the document proves. It is taken for what it says it is, and then held to that kind's rules.
+    fn document(&self, document: &[u8], opening: Option<&[u8]>) -> anyhow::Result<String> {
+        let (first, rest) = first_line(document);
+        let first = verify::parse(first).unwrap_or_default();
+        if is_opening(&first) && !rest.trim_ascii().is_empty() {
+            return self.chain(&first, rest);
+        }
+        let has_started = first.get("started").is_some();
+        let (received, last) = take_chunks(if has_started { rest } else { document });
+        let received = received.or(has_started.then(Received::default)).map(Received::finish);
+        let answer = verify::parse(last)?;
+        let is_carrier = answer.get("schemaVersion").is_none();
+        let raw = answer.get("result").or(answer.get("receipt")).filter(|_| is_carrier).unwrap_or(&answer);
+        if is_opening(raw) {
+            let Opening { result, .. } = self.opening(raw)?;
+            return Ok(format!("{} was opened {}; this says nothing of its end", name_of(&result), origin_of(&result)));
+        }
+        let opening = opening.map(|opening| self.opening(&verify::parse(opening)?)).transpose().context("--opening")?;
+        if raw["kind"] == "command" {
+            let opening = opening.context("a receipt is checked against its sandbox's opening; pass --opening FILE")?;
+            let expected = ExpectedCommand { received: received.as_ref(), ..Default::default() };
+            let Receipt { id, seq, status, .. } = self.receipt(&opening, raw, expected)?.receipt;
+            let (sandbox, origin) = (name_of(&opening.result), origin_of(&opening.result));
+            return Ok(format!("command {id}, number {seq} of {sandbox}, ended {} {origin}", status.as_str()));
+        }
+        let expected = received.as_ref().map_or(self.expected(), |received| self.expected().received(received));
+        let result = self.result(raw, expected)?;
+        opening.map(|opening| opening.check_result(&result)).transpose()?;
+        let caveat = if result.extensions.contains_key("live") { "; its receipts were not checked" } else { "" };
+        Ok(ending_of(&result) + caveat)
+    }
+
+    /// `rest` has the receipts and then the result, one a line.
+    fn chain(&self, opening: &Value, rest: &[u8]) -> anyhow::Result<String> {
+        let opening = self.opening(opening).context("line 1")?;
+        let mut chain = Chain::new(&opening);
+        let mut lines = (2..).zip(rest.trim_ascii().split(|&byte| byte == b'\n')).peekable();
+        loop {
+            let (number, line) = lines.next().context("the chain has no result, so receipts may be missing")?;
+            let place = || format!("line {number}");
+            let raw = verify::parse(line).with_context(place)?;
+            if raw["kind"] == "command" {
+                let receipt = self.receipt(&opening, &raw, ExpectedCommand::default());
+                receipt.and_then(|receipt| chain.add(&receipt)).with_context(place)?;
+                continue;
+            }
+            let result = self.result(&raw, self.expected()).with_context(place)?;
+            chain.close(&result).with_context(place)?;
+            ensure!(lines.peek().is_none(), "the chain goes on after its result, on line {number}");
+            let is_whole = opening.check_result(&result)?.is_some();
+            ensure!(is_whole, "the result binds no receipts, as after a crash, so some may be missing");
+            return Ok(format!("{}, with all of its {} command(s)", ending_of(&result), chain.verified()));
+        }
+    }
+
+    fn expected(&self) -> Expected<'_> {
+        self.dispatch.as_ref().map(Expected::dispatch).unwrap_or_default()
+    }
+
+    fn result(&self, raw: &Value, expected: Expected<'_>) -> Result<OperationResult, Rejection> {
+        let verify = if self.signed_part { Verifier::verify_signed_part } else { Verifier::verify };
+        verify(&self.verifier, raw, expected)
+    }
+
+    fn opening(&self, raw: &Value) -> Result<Opening, Rejection> {
+        let verify = if self.signed_part { Verifier::verify_opening_signed_part } else { Verifier::verify_opening };
+        verify(&self.verifier, raw, self.expected())
+    }
+
+    fn receipt(
+        &self,
+        opening: &Opening,
+        raw: &Value,
+        expected: ExpectedCommand<'_>,
+    ) -> Result<verify::Linked, Rejection> {
+        let verify = if self.signed_part { Opening::verify_receipt_signed_part } else { Opening::verify_receipt };
+        verify(opening, raw, expected)
+    }
+}
+
+fn is_opening(raw: &Value) -> bool {
+    raw["extensions"]["live"]["state"] == "open"
+}
+
+fn name_of(result: &OperationResult) -> String {
+    format!("{}/{}/{}", result.org_id, result.run_id, result.id)
+}
+
+fn origin_of(result: &OperationResult) -> String {
+    format!("on {}, signed by {}", result.sandbox_backend, result.signature.key_id)
+}
+
+fn ending_of(result: &OperationResult) -> String {
+    format!("{} ended {} {}", name_of(result), result.status.as_str(), origin_of(result))
+}
+
+fn first_line(document: &[u8]) -> (&[u8], &[u8]) {
+    let document = document.trim_ascii_start();
+    document.split_at(document.iter().position(|&byte| byte == b'\n').unwrap_or(document.len()))
 }
 
 /// Hashes the chunks that a streamed answer begins with, and returns what follows them.
 fn take_chunks(mut document: &[u8]) -> (Option<Received>, &[u8]) {
     let mut received: Option<Received> = None;
     loop {
-        let line = document.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let (line, rest) = first_line(document);
         let Ok(chunk) = serde_json::from_slice::<Chunk>(line) else { return (received, document) };
         let Some(bytes) = chunk.encoding.decode(&chunk.data) else { return (received, document) };
         received.get_or_insert_default().update(chunk.stream, &bytes);
-        document = &document.trim_ascii_start()[line.len()..];
+        document = rest;
     }
 }

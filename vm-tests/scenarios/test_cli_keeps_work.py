@@ -109,11 +109,10 @@ class Folders(Typed):
 
     def test_a_killed_command_leaves_no_input_listed(self):
         run = fresh("run")
-        options = ["--run", run, "--input", __file__]
-        process = self.started(*options, "--", "true", stdin=subprocess.PIPE)
-        # The write returns only once standard input is being read, which follows the upload.
-        process.stdin.write(bytes(MIB))
-        process.stdin.flush()
+        options = ["--run", run, "--id", op := fresh("op"), "--input", __file__]
+        process = self.started(*options, "--", "sleep", "600")
+        self.addCleanup(self.typed, "cancel", op)
+        self.supervisor.wait_for_program("sleep")
         process.kill()
         self.assert_ended(self.typed("artifact ls", "--run", run), 0, "")
 

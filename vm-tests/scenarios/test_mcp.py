@@ -56,7 +56,7 @@ class Mcp(Scenario):
         env = {"HUMANWORK_SANDBOX_SUPERVISOR_SOCK": str(self.supervisor.socket), "PYTHONPATH": ""}
         argv = [machine.TOOLS_PYTHON, machine.REPO / "examples/mcp_agent/mcp_agent.py"]
         done = command(*argv, "--development", cwd=here, env=CLIENT_ENV | env)
-        self.assertIn("list_files, read_file, run_code, write_file\n", done.stdout)
+        self.assertIn("python, read_file, run_code, shell, write_file\n", done.stdout)
         self.assertEqual((here / "plot.png").read_bytes()[:8], PNG[:8])
 
     def test_files_last_for_one_connection(self):
@@ -137,7 +137,7 @@ for name, height in ("plot", 8000), ("tall", 8001):
         self.assertEqual(call("read_file", path=said.splitlines()[-1].split()[0])[1], "x\n")
         self.assertIn("timeout was lowered", call("run_code", code="", timeout_seconds=10**6)[1])
 
-    def test_calls_take_turns_and_a_cancelled_one_ends(self):
+    def test_a_cancelled_call_ends_and_a_named_run_is_kept(self):
         run = fresh("run")
         agent = Agent(self, "--run", run)
         stuck = agent.start("run_code", **STUCK)

@@ -48,7 +48,7 @@ pub fn after_break(run: &Run, error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-fn fetching(run: &Run) -> String {
+pub fn fetching(run: &Run) -> String {
     format!("artifact get --org {} --run {}", run.key().org, run.key().run)
 }
 

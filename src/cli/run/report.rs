@@ -1,12 +1,13 @@
 //! What `run` says besides the program's output, in the names of its own options.
 
 use client::{Outcome, Run, respell};
-use protocol::wire::{DEFAULT_PROFILE, Status};
+use protocol::wire::{DEFAULT_PROFILE, LIVE_PROFILE, Status};
 
 use super::Args;
 use crate::cli::service::note;
+use crate::cli::setup::Setup;
 
-const FLAGS: [(&str, &str); 7] = [
+pub const FLAGS: [(&str, &str); 7] = [
     ("timeoutMs", "--timeout"),
     ("cpuTimeMs", "--cpu-time"),
     ("memoryMaxBytes was", "--memory was"),
@@ -18,8 +19,9 @@ const FLAGS: [(&str, &str); 7] = [
 
 /// Said before the start, when there is still time to choose another profile. Returns whether it was.
 pub async fn lowered_timeout(args: &Args, run: &Run) -> anyhow::Result<bool> {
-    let Some(asked) = args.limits.timeout else { return Ok(false) };
-    let name = args.profile.as_deref().unwrap_or(DEFAULT_PROFILE);
+    let Some(asked) = args.timeout else { return Ok(false) };
+    let usual = if args.setup.has_own_root() { LIVE_PROFILE } else { DEFAULT_PROFILE };
+    let name = args.setup.profile.as_deref().unwrap_or(usual);
     let most = run.client().recent_profile(name).await?.and_then(|profile| profile.limits["timeoutMs"].as_u64());
     let lowered = most.filter(|&most| most < asked).inspect(|&most| {
         let most = humantime::format_duration(std::time::Duration::from_millis(most));
@@ -29,7 +31,7 @@ pub async fn lowered_timeout(args: &Args, run: &Run) -> anyhow::Result<bool> {
 }
 
 /// How it ended, unless that was by itself, and the hints that begin with none of `told`.
-pub fn ending(args: &Args, outcome: &Outcome, told: &[&str]) {
+pub fn ending(outcome: &Outcome, told: &[&str]) {
     let mut outcome = outcome.clone();
     outcome.hints.retain(|hint| !told.iter().any(|start| hint.text.starts_with(start)));
     if outcome.status == Status::Ok {
@@ -37,9 +39,11 @@ pub fn ending(args: &Args, outcome: &Outcome, told: &[&str]) {
     } else {
         note(respell(&outcome.to_string(), &FLAGS));
     }
+}
+
+pub fn unenforced(setup: &Setup, outcome: &Outcome) {
     if let Some(limits) = &outcome.limits {
-        let asked =
-            [("--memory", args.limits.memory, limits.memory_max_bytes), ("--pids", args.limits.pids, limits.pids_max)];
+        let asked = [("--memory", setup.memory, limits.memory_max_bytes), ("--pids", setup.pids, limits.pids_max)];
         for (flag, ..) in asked.iter().filter(|(_, wanted, in_force)| wanted.is_some() && in_force.is_none()) {
             note(format_args!("{flag} was not enforced: development mode has no cgroup on this host"));
         }

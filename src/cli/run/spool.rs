@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
@@ -12,6 +12,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use protocol::wire::Stream;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
+
+use crate::cli::console::RawMode;
 
 /// More than this waits in a temporary file.
 const HELD_MAX_BYTES: usize = 4 << 20;
@@ -29,6 +31,8 @@ pub struct Spool {
     writer: JoinHandle<io::Result<()>>,
     /// Says that nobody reads any more.
     pub broken: CancellationToken,
+    /// Lasts until all is written, since a terminal's output has been through one terminal already.
+    pub raw_mode: Option<RawMode>,
 }
 
 impl Spool {
@@ -36,7 +40,7 @@ impl Spool {
         let ((pieces, waiting), held_bytes, broken) = (mpsc::channel(), Arc::default(), CancellationToken::new());
         let (held, failed) = (Arc::clone(&held_bytes), broken.clone());
         let writer = tokio::task::spawn_blocking(move || pass_on(waiting, &held).inspect_err(|_| failed.cancel()));
-        Self { pieces, held_bytes, file: None, filed_bytes: 0, writer, broken }
+        Self { pieces, held_bytes, file: None, filed_bytes: 0, writer, broken, raw_mode: None }
     }
 
     pub fn push(&mut self, stream: Stream, bytes: Vec<u8>) {
@@ -71,7 +75,6 @@ impl Spool {
 }
 
 fn pass_on(pieces: mpsc::Receiver<(Stream, Piece)>, held_bytes: &AtomicUsize) -> io::Result<()> {
-    let (stdout, stderr) = (io::stdout(), io::stderr());
     for (stream, piece) in pieces {
         let bytes = match piece {
             Piece::Held(bytes) => {
@@ -84,13 +87,15 @@ fn pass_on(pieces: mpsc::Receiver<(Stream, Piece)>, held_bytes: &AtomicUsize) ->
                 bytes
             }
         };
-        write_all(if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() }, &bytes)?;
+        write_all(stream, &bytes)?;
     }
     Ok(())
 }
 
 /// A parent may have left the pipe non-blocking.
-fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
+pub fn write_all(stream: Stream, mut bytes: &[u8]) -> io::Result<()> {
+    let (stdout, stderr) = (io::stdout(), io::stderr());
+    let to = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
     while !bytes.is_empty() {
         match nix::unistd::write(to, bytes) {
             Ok(written) => bytes = &bytes[written..],

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use client::{Client, Error, Event, Outcome};
-use protocol::wire::{Dispatch, ErrorCode};
+use protocol::wire::{Dispatch, ErrorCode, OpKey};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::spool::Spool;
+use crate::cli::console::RawMode;
 use crate::cli::service::note;
 
 /// How long a cancelled operation may take to answer.
-const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
+pub const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a reader may hold this command up once it has been told to stop.
 const READER_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -33,7 +34,8 @@ impl Signals {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
         let ignores_hangup = mask.is_some_and(|mask| mask & (1 << (libc::SIGHUP - 1)) != 0);
-        let wanted = [libc::SIGINT, libc::SIGTERM].into_iter().chain((!ignores_hangup).then_some(libc::SIGHUP));
+        let wanted =
+            [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT].into_iter().chain((!ignores_hangup).then_some(libc::SIGHUP));
         let listeners = wanted.map(|number| Ok((number, signal(SignalKind::from_raw(number))?)));
         Ok(Self { listeners: listeners.collect::<std::io::Result<_>>()?, received: None })
     }
@@ -76,7 +78,8 @@ pub async fn cancelling_at_signal(
         number = signals.next() => number,
     };
     let cancelled = async {
-        let (outcome, ()) = tokio::join!(running, cancel(client, dispatch));
+        let key = dispatch.key();
+        let (outcome, ()) = tokio::join!(running, cancel(client, &key));
         let never_began =
             |error: &anyhow::Error| error.downcast_ref().and_then(Error::code) == Some(&ErrorCode::Cancelled);
         outcome.map_err(|error| if never_began(&error) { Signalled(number).into() } else { error })
@@ -86,9 +89,9 @@ pub async fn cancelling_at_signal(
         .await
 }
 
-async fn cancel(client: &Client, dispatch: &Dispatch) {
-    if let Err(error) = client.cancel(&dispatch.key()).await {
-        note(format_args!("cannot cancel {}, so it may run until its deadline: {error}", dispatch.id));
+pub async fn cancel(client: &Client, op: &OpKey) {
+    if let Err(error) = client.cancel(op).await {
+        note(format_args!("cannot cancel {}, so it may run until its deadline: {error}", op.id));
     }
 }
 
@@ -96,6 +99,10 @@ pub async fn relay(client: &Client, dispatch: &Dispatch, spool: &mut Spool) -> a
     let broken = spool.broken.clone();
     let relaying = async {
         let mut events = client.stream(dispatch).await?;
+        // Not before, so that Ctrl-C still ends a wait for a turn.
+        if dispatch.operation.exec().is_some_and(|args| args.terminal.is_some()) {
+            spool.raw_mode = Some(RawMode::enter()?);
+        }
         loop {
             match events.next().await.transpose().context("the stream ended without a result")? {
                 Ok(Event::Output(stream, bytes)) => spool.push(stream, bytes),
@@ -108,7 +115,7 @@ pub async fn relay(client: &Client, dispatch: &Dispatch, spool: &mut Spool) -> a
     // Nobody reads any more, which would have ended the program too.
     let cancelling = async {
         broken.cancelled().await;
-        cancel(client, dispatch).await;
+        cancel(client, &dispatch.key()).await;
         std::future::pending().await
     };
     tokio::select! {

@@ -6,8 +6,10 @@ use anyhow::{Context, ensure};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use client::{Outcome, respell};
-use protocol::wire::{ArtifactPath, OVERFLOW_FOLDER};
-use rmcp::model::ContentBlock;
+use protocol::wire::{Artifact, Status};
+use rmcp::model::{CallToolResult, ContentBlock};
+
+use super::workplace::OUTPUT;
 
 pub const TEXT_MAX_BYTES: usize = 32 << 10;
 /// As base64 this is 5 MB, the most that common models take.
@@ -17,8 +19,17 @@ const IMAGE_MAX_PIXELS: usize = 8000;
 pub const IMAGES_MAX: usize = 4;
 const LISTED_MAX: usize = 200;
 
-pub fn is_named_like_an_image(path: &ArtifactPath) -> bool {
-    let extension = path.as_str().rsplit_once('.').unwrap_or_default().1.to_ascii_lowercase();
+pub fn text(text: impl Into<String>) -> CallToolResult {
+    CallToolResult::success(vec![ContentBlock::text(text)])
+}
+
+/// A failure is a result too, so that the model can read it and try something else.
+pub fn answer(outcome: anyhow::Result<CallToolResult>) -> CallToolResult {
+    outcome.unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(format!("{error:#}"))]))
+}
+
+pub fn is_named_like_an_image(path: &str) -> bool {
+    let extension = path.rsplit_once('.').unwrap_or_default().1.to_ascii_lowercase();
     ["png", "jpg", "jpeg", "gif", "webp"].contains(&extension.as_str())
 }
 
@@ -44,6 +55,20 @@ pub fn image(bytes: &[u8]) -> anyhow::Result<ContentBlock> {
     Ok(ContentBlock::image(BASE64.encode(bytes), kind))
 }
 
+pub fn add_image(blocks: &mut Vec<ContentBlock>, name: &str, image: anyhow::Result<ContentBlock>) {
+    let remark = image.as_ref().err().map(|error| format!(" is not shown: {error:#}"));
+    blocks.push(ContentBlock::text(format!("{name}{}", remark.unwrap_or_default())));
+    blocks.extend(image.ok());
+}
+
+/// `images` counts those that there was no room for too.
+pub fn conclude(mut blocks: Vec<ContentBlock>, images: usize, succeeded: bool) -> CallToolResult {
+    if images > IMAGES_MAX {
+        blocks.push(ContentBlock::text(format!("{} more images; read_file shows a saved one", images - IMAGES_MAX)));
+    }
+    if succeeded { CallToolResult::success(blocks) } else { CallToolResult::error(blocks) }
+}
+
 /// One page of a file. `bytes` begins at `offset`, and goes past the page if the file does.
 pub fn page(bytes: &[u8], offset: u64) -> String {
     let mut shown = &bytes[..bytes.len().min(TEXT_MAX_BYTES)];
@@ -59,36 +84,40 @@ pub fn page(bytes: &[u8], offset: u64) -> String {
     String::from_utf8_lossy(shown).into_owned() + &next.unwrap_or_default()
 }
 
-pub fn listing(files: &[(&ArtifactPath, u64)], prefix: &str) -> String {
-    let line = |(path, bytes): &(&ArtifactPath, u64)| format!("{prefix}{path} ({bytes} bytes)");
-    let more = files.len().checked_sub(LISTED_MAX + 1).map(|more| format!("[and {} more]", more + 1));
-    files.iter().take(LISTED_MAX).map(line).chain(more).collect::<Vec<_>>().join("\n")
+pub fn output_lines<'a>(files: impl IntoIterator<Item = &'a Artifact>) -> Vec<String> {
+    files.into_iter().map(|file| format!("{OUTPUT}/{} ({} bytes)", file.path, file.bytes)).collect()
+}
+
+pub fn listing(lines: Vec<String>) -> String {
+    let more = lines.len().checked_sub(LISTED_MAX + 1).map(|more| format!("[and {} more]", more + 1));
+    lines.into_iter().take(LISTED_MAX).chain(more).collect::<Vec<_>>().join("\n")
 }
 
 /// How it ended and why, and then what it wrote.
-pub fn report(outcome: &Outcome, [stdout, stderr]: [String; 2], outputs_prefix: &str) -> String {
-    let steps = outcome.payload.as_ref().and_then(|payload| payload.get("steps"));
-    let mut steps = steps.map(ToString::to_string).unwrap_or_default();
-    if steps.len() > TEXT_MAX_BYTES {
-        steps.replace_range(steps.floor_char_boundary(TEXT_MAX_BYTES).., " [cut; read a part of the page by selector]");
-    }
-    let outputs = outcome.artifacts.iter().filter(|file| !file.path.is_within(OVERFLOW_FOLDER));
-    let outputs: Vec<_> = outputs.map(|file| (&file.path, file.bytes)).collect();
-    let sections =
-        [("stdout", stdout), ("stderr", stderr), ("steps", steps), ("outputs", listing(&outputs, outputs_prefix))];
+pub fn report(heading: &str, parts: &[(&str, String)]) -> String {
     let mut text = respell(
-        &outcome.to_string(),
+        heading,
         &[
             ("timeoutMs was", "the timeout was"),
             ("timeoutMs", "timeout_seconds"),
             ("allowedExecutables", "the operator's --allow"),
-            ("under .partial", &format!("under {outputs_prefix}.partial")),
+            ("under .partial", &format!("under {OUTPUT}/.partial")),
         ],
     );
-    for (title, body) in sections.iter().filter(|(_, body)| !body.is_empty()) {
+    for (title, body) in parts.iter().filter(|(_, body)| !body.is_empty()) {
         let _ = write!(text, "\n--- {title}\n{}", body.trim_end_matches('\n'));
     }
     text
+}
+
+/// What only a sandbox's end shows, such as its outputs and the hosts that the proxy refused.
+pub fn after_close(outcome: &Outcome) -> Option<String> {
+    let heading = match outcome.status {
+        Status::Ok => outcome.hints.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"),
+        _ => format!("the sandbox ended: {outcome}"),
+    };
+    let text = report(&heading, &[("outputs", listing(output_lines(&outcome.artifacts)))]);
+    (!text.is_empty()).then(|| text.trim_start().to_owned())
 }
 
 #[cfg(test)]

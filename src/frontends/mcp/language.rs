@@ -3,8 +3,9 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// The name under `/workspace/input` of code that no argument can hold.
-pub const CODE_FILE: &str = ".code";
+pub const INTERPRETERS: [&str; 3] = ["python3", "bash", "node"];
+/// The name that `AS_SCRIPT` gives the code.
+pub const MAIN_SCRIPT: &str = "/tmp/main.py";
 const ARGUMENT_MAX_BYTES: usize = (128 << 10) - 1;
 const AS_SCRIPT: &str = include_str!("as_script.py");
 
@@ -19,22 +20,26 @@ pub enum Language {
 }
 
 impl Language {
-    /// `None` if the code is too long for an argument.
-    pub fn argv_with(self, code: &str) -> Option<Vec<String>> {
+    /// `None` if the code is too long for an argument. Python code is saved as `script`.
+    pub fn argv_with(self, code: &str, script: &str) -> Option<Vec<String>> {
         (code.len() <= ARGUMENT_MAX_BYTES).then(|| match self {
-            Self::Python => ["python3", "-c", AS_SCRIPT, code].map(String::from).into(),
+            Self::Python => ["python3", "-c", &AS_SCRIPT.replace(MAIN_SCRIPT, script), code].map(String::from).into(),
             Self::Bash => ["bash", "-c", code].map(String::from).into(),
             Self::Javascript => ["node", "-e", code].map(String::from).into(),
         })
     }
 
-    /// Runs `CODE_FILE` as if it were the argument, so that imports still start from the working folder.
-    pub fn argv_for_file(self) -> Vec<String> {
-        let path = format!("'/workspace/input/{CODE_FILE}'");
+    /// Runs the file as if it were the argument, so that imports still start from the working folder.
+    pub fn argv_for_file(self, path: &str, script: &str) -> Vec<String> {
+        let path = format!("'{path}'");
         let (program, flag, loader) = match self {
             Self::Python => {
                 let read = format!("__import__('pathlib').Path({path}).read_bytes().decode()");
-                ("python3", "-c", format!("__import__('sys').argv.append({read})\n{AS_SCRIPT}"))
+                (
+                    "python3",
+                    "-c",
+                    format!("__import__('sys').argv.append({read})\n{}", AS_SCRIPT.replace(MAIN_SCRIPT, script)),
+                )
             }
             Self::Bash => ("bash", "-c", format!("eval \"$(<{path})\"")),
             Self::Javascript => ("node", "-e", format!("eval(require('fs').readFileSync({path}, 'utf8'))")),

@@ -1,55 +1,80 @@
-//! One connection's run, and what each tool does in it.
+//! The operator's settings, and the way from a call's handle to its sandbox.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use client::{Allow, Download, Error, Files, Outcome, Run, normal_path, overflow_of, staged_path};
-use protocol::wire::{
-    ArtifactList, ArtifactPath, BrowserArgs, BrowserStep, Dispatch, Encoding, ExecArgs, Input, ListOptions,
-    Nanoseconds, Network, Operation, ProfileView, Status, UnhashedFile,
-};
+use client::{FRESH_RUN_EXPIRY, OpenOptions, Run};
+use protocol::wire::{BrowserArgs, BrowserStep, DEFAULT_PROFILE, LIVE_PROFILE, Network, ProfileView, RunKey, Status};
 use rmcp::model::{CallToolResult, ContentBlock};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, RwLock};
 use tokio_util::sync::CancellationToken;
 
-use super::content::{self, IMAGE_MAX_BYTES, IMAGES_MAX, TEXT_MAX_BYTES};
-use super::language::{CODE_FILE, Language};
-use super::output::{self, START_MAX_BYTES};
+use super::EditFile;
+use super::code::{self, Call, Job};
+use super::content::{self, text};
+use super::files::{self, Range};
+use super::language::INTERPRETERS;
+use super::workplace::{Circumstances, LASTING_IDLE, OUTPUT, Origin, STATE, Visit, Workplace, unknown};
 
-const STATE: &str = "/workspace/state";
-const OUTPUT: &str = "/workspace/output";
-const OUTPUT_PREFIX: &str = "/workspace/output/";
+const HANDLE_PREFIX: &str = "sandbox-";
+const FORGOTTEN_HANDLE: &str = "[No `sandbox` was given, so this worked in a folder that is no open sandbox's.]";
 
 /// What the operator chose.
 pub struct Settings {
-    pub profile: String,
+    /// The default is `agent`, or `default` in a manifest without it.
+    pub profile: Option<String>,
     pub browser_profile: String,
-    pub allow: Allow,
+    /// Besides the interpreters. `None` allows all that the profile approves.
+    pub programs: Option<Vec<String>>,
     pub network: Network,
+    /// Whether the run is the operator's, and its name a handle.
+    pub keeps_run: bool,
+}
+
+/// What a call does in its sandbox.
+pub(super) enum Work {
+    Run(Job, Duration),
+    Write { path: String, bytes: Vec<u8> },
+    Edit(EditFile),
+    Read { path: String, range: Range },
+    List(String),
+}
+
+impl Work {
+    /// Only what changes nothing is dropped at a cancel.
+    async fn perform(
+        self,
+        place: &Workplace,
+        visit: Visit,
+        cancel: &CancellationToken,
+    ) -> anyhow::Result<CallToolResult> {
+        match self {
+            Self::Run(job, timeout) => Call { place, sandbox: visit.sandbox, timeout, cancel }.run(job).await,
+            Self::Write { path, bytes } => files::write(place, visit, &path, bytes).await,
+            Self::Edit(call) => files::edit(place, visit, &call).await,
+            Self::Read { path, range } => {
+                cancel.run_until_cancelled(files::read(place, visit, &path, range)).await.context("cancelled")?
+            }
+            Self::List(path) => {
+                cancel.run_until_cancelled(files::list(place, visit, &path)).await.context("cancelled")?
+            }
+        }
+    }
 }
 
 pub struct Session {
-    run: Run,
     settings: Settings,
     profile: ProfileView,
+    options: OpenOptions,
     can_browse: bool,
-    /// A state serves one call at a time, so each holds this.
-    turn: Mutex<Memory>,
+    /// For calls without a handle.
+    own: Arc<Workplace>,
+    by_handle: Mutex<BTreeMap<String, Arc<Workplace>>>,
+    /// Each call shares it, so that the end can wait for them.
+    calls: RwLock<()>,
     closing: CancellationToken,
-}
-
-#[derive(Default)]
-struct Memory {
-    /// The state's images that are not news, with their sizes and times.
-    images: BTreeMap<ArtifactPath, (u64, Option<Nanoseconds>)>,
-    /// The latest output that was cut. Earlier ones are removed, or they would fill the run.
-    overflow: Vec<ArtifactPath>,
-}
-
-fn text(text: impl Into<String>) -> CallToolResult {
-    CallToolResult::success(vec![ContentBlock::text(text)])
 }
 
 impl Session {
@@ -58,13 +83,23 @@ impl Session {
         let can_browse = profiles
             .get(&settings.browser_profile)
             .is_some_and(|profile| profile.browser.is_some() && !profile.egress.is_empty());
-        let name = &settings.profile;
+        let usual = if profiles.contains_key(LIVE_PROFILE) { LIVE_PROFILE } else { DEFAULT_PROFILE };
+        let name = settings.profile.as_deref().unwrap_or(usual);
         let profile = profiles.remove(name).with_context(|| format!("there is no profile {name}; see `profiles`"))?;
         let network = settings.network.as_str();
         ensure!(profile.network.contains(&settings.network), "the profile {name} does not permit network {network}");
-        let session = Self { run, settings, profile, can_browse, turn: Mutex::default(), closing: Default::default() };
-        let _ = session.new_images(&mut *session.turn.lock().await, "").await;
-        Ok(session)
+        let is_approved = |program: &&str| {
+            let is_at = |folder| profile.executables.iter().any(|path| path.as_str() == format!("{folder}/{program}"));
+            profile.path.iter().any(is_at)
+        };
+        let interpreters = INTERPRETERS.into_iter().filter(is_approved).map(String::from);
+        let mut options = OpenOptions::default().profile(name).state().lifetime(lifetime_of(&profile));
+        options.programs = settings.programs.clone().map(|listed| listed.into_iter().chain(interpreters).collect());
+        options.network = settings.network;
+        let origin = if settings.keeps_run { Origin::Operator } else { Origin::Server };
+        let own = Arc::new(Workplace::new(run, origin, options.clone()));
+        let (by_handle, calls, closing) = Default::default();
+        Ok(Self { settings, profile, options, can_browse, own, by_handle, calls, closing })
     }
 
     pub fn can_browse(&self) -> bool {
@@ -76,202 +111,132 @@ impl Session {
             Network::Off => "There is no network.".to_owned(),
             Network::ProxyOnly => format!("A proxy reaches only: {}.", self.profile.egress.join(", ")),
         };
+        let start = match self.settings.keeps_run {
+            true => format!("Pass `{}` as `sandbox`: it has the operator's files, and is kept", self.own.run.key().run),
+            false => "For work of more than one step, call open_sandbox, and pass its handle as `sandbox`".to_owned(),
+        };
         format!(
-            "Code runs in a sandbox. {}. {network} The working folder, {STATE}, lasts for this connection. Images \
-             saved there or in {OUTPUT} are shown to you. A hint may name a setting \
-             that only the operator can change.",
+            "Code runs in a sandbox. {}. {network} {start}. The working folder is {STATE}. Images saved there or in \
+             {OUTPUT} are shown to you. A hint may name a setting that only the operator can change.",
             self.profile.description.trim_end_matches('.'),
         )
     }
 
-    /// Cancels what runs, and waits for it to end.
+    /// Cancels what runs, and waits for it to end. The sandboxes that open_sandbox made stay open.
     pub async fn close(&self) {
         self.closing.cancel();
-        drop(self.turn.lock().await);
+        let _no_calls = self.calls.write().await;
+        let _ = self.own.close(false).await;
     }
 
-    pub async fn exec(
-        &self,
-        language: Language,
-        code: String,
-        stdin: Option<String>,
-        timeout_seconds: Option<u32>,
-        cancel: CancellationToken,
-    ) -> anyhow::Result<CallToolResult> {
-        let argv = language.argv_with(&code);
-        let is_long = argv.is_none();
-        let args = ExecArgs {
-            stdin,
-            cwd: Some(STATE.parse()?),
-            profile: Some(self.settings.profile.clone()),
-            state: Some(true),
-            ..ExecArgs::new(argv.unwrap_or_else(|| language.argv_for_file()))
+    /// Does the work, and cancels `either` when the call is cancelled. That token is a child of `closing`.
+    async fn serve<F: Future>(&self, cancel: CancellationToken, either: &CancellationToken, work: F) -> F::Output {
+        let _call = self.calls.read().await;
+        let relaying = async {
+            cancel.cancelled().await;
+            either.cancel();
+            std::future::pending().await
         };
-        let mut dispatch =
-            Dispatch { network: self.settings.network, ..self.run.prepare(args, &self.settings.allow).await? };
-        let mut memory = self.turn.lock().await;
-        if let (Operation::ExecArgv(args), true) = (&mut dispatch.operation, is_long) {
-            let path = staged_path(&dispatch.id, CODE_FILE)?;
-            self.run.files().staged_for(dispatch.id.clone()).write(&path, code).await?;
-            args.inputs = Some(vec![Input::placed(path, None, Some(CODE_FILE.parse()?))]);
+        tokio::select! {
+            done = work => done,
+            never = relaying => never,
         }
-        let outcome = self.dispatch(dispatch, timeout_seconds, cancel).await?;
-        let overflow: Vec<_> = overflow_of(&outcome).into_iter().map(|(_, file)| file.path).collect();
-        if !overflow.is_empty() {
-            for earlier in std::mem::replace(&mut memory.overflow, overflow) {
-                let _ = self.run.files().delete(earlier).await;
-            }
+    }
+
+    fn workplace_named(&self, handle: &str) -> anyhow::Result<Workplace> {
+        let name =
+            handle.parse().ok().filter(|_| handle.starts_with(HANDLE_PREFIX)).with_context(|| unknown(handle))?;
+        let run = self.own.run.client().for_run(RunKey::new(self.own.run.key().org.clone(), name));
+        Ok(Workplace::new(run.expiring(Some(FRESH_RUN_EXPIRY)), Origin::Handle, self.options.clone()))
+    }
+
+    async fn workplace(&self, handle: Option<&str>) -> anyhow::Result<Arc<Workplace>> {
+        let is_own = |handle: &&str| self.settings.keeps_run && *handle == self.own.run.key().run.as_str();
+        let Some(handle) = handle.filter(|handle| !is_own(handle)) else { return Ok(self.own.clone()) };
+        let mut known = self.by_handle.lock().await;
+        if let Some(place) = known.get(handle) {
+            return Ok(place.clone());
         }
-        let saved = self.new_images(&mut memory, "").await;
-        let mut answer = self.present(&outcome, saved.as_deref().unwrap_or_default()).await;
-        answer
-            .content
-            .extend(saved.err().map(|error| ContentBlock::text(format!("cannot look for new images: {error:#}"))));
+        let place = self.workplace_named(handle)?;
+        place.check_mark().await?;
+        Ok(known.entry(handle.to_owned()).or_insert(Arc::new(place)).clone())
+    }
+
+    pub async fn open_sandbox(&self, cancel: CancellationToken) -> anyhow::Result<CallToolResult> {
+        let mut random = [0; 16];
+        getrandom::fill(&mut random).ok().context("the system has no random numbers")?;
+        let handle = format!("{HANDLE_PREFIX}{:032x}", u128::from_le_bytes(random));
+        let place = self.workplace_named(&handle)?;
+        let either = self.closing.child_token();
+        self.serve(cancel, &either, place.found(&either)).await?;
+        self.by_handle.lock().await.insert(handle.clone(), Arc::new(place));
+        let [idle, most] = [LASTING_IDLE, lifetime_of(&self.profile)].map(|time| time.as_secs().div_ceil(60));
+        let mut answer = text(format!(
+            "Opened {handle}. Pass that as `sandbox`. Its variables and processes last for {most} minutes at most, \
+             and end after {idle} minutes without a call."
+        ));
+        answer.structured_content = Some(serde_json::json!({"sandbox": handle}));
+        Ok(answer)
+    }
+
+    pub async fn close_sandbox(&self, handle: &str) -> anyhow::Result<CallToolResult> {
+        self.workplace(Some(handle)).await?.close(true).await?;
+        self.by_handle.lock().await.remove(handle);
+        Ok(text(format!("closed {handle}")))
+    }
+
+    /// Does one call's work in the sandbox that `handle` names.
+    pub(super) async fn work(
+        &self,
+        handle: Option<&str>,
+        cancel: CancellationToken,
+        work: Work,
+    ) -> anyhow::Result<CallToolResult> {
+        let (place, either) = (self.workplace(handle).await?, self.closing.child_token());
+        let visiting = place.visit(handle.is_some(), &either, |visit| work.perform(&place, visit, &either));
+        let (done, Circumstances { remark, outcome }) = self.serve(cancel, &either, visiting).await?;
+        let mut answer = content::answer(done);
+        let may_have_forgotten = handle.is_none() && !self.by_handle.lock().await.is_empty();
+        let remarks = remark.into_iter().chain(may_have_forgotten.then_some(FORGOTTEN_HANDLE));
+        answer.content.extend(remarks.map(ContentBlock::text));
+        if let Some(outcome) = outcome {
+            answer.content.extend(content::after_close(&outcome).map(ContentBlock::text));
+            answer.is_error = answer.is_error.map(|failed| failed || outcome.status != Status::Ok);
+        }
+        Ok(answer)
+    }
+
+    pub(super) async fn run(
+        &self,
+        handle: Option<&str>,
+        timeout_seconds: u32,
+        cancel: CancellationToken,
+        job: Job,
+    ) -> anyhow::Result<CallToolResult> {
+        ensure!(timeout_seconds > 0, "timeout_seconds must be at least 1");
+        let (timeout, most) = (Duration::from_secs(timeout_seconds.into()), lifetime_of(&self.profile));
+        let mut answer = self.work(handle, cancel, Work::Run(job, timeout.min(most))).await?;
+        if timeout > most {
+            let hint = format!("hint: the timeout was lowered to {} seconds, the most that is allowed", most.as_secs());
+            answer.content.push(ContentBlock::text(hint));
+        }
         Ok(answer)
     }
 
     pub async fn browse(
         &self,
+        handle: Option<&str>,
         steps: Vec<BrowserStep>,
-        timeout_seconds: Option<u32>,
+        timeout_seconds: u32,
         cancel: CancellationToken,
     ) -> anyhow::Result<CallToolResult> {
         let args = BrowserArgs { steps, profile: Some(self.settings.browser_profile.clone()) };
-        let _turn = self.turn.lock().await;
-        let outcome = self.dispatch(self.run.prepare_browser(args).await?, timeout_seconds, cancel).await?;
-        Ok(self.present(&outcome, &[]).await)
-    }
-
-    async fn dispatch(
-        &self,
-        dispatch: Dispatch,
-        timeout_seconds: Option<u32>,
-        cancel: CancellationToken,
-    ) -> anyhow::Result<Outcome> {
-        ensure!(!cancel.is_cancelled() && !self.closing.is_cancelled(), "cancelled before it began");
-        let timeout_ms = timeout_seconds.map(|seconds| u64::from(seconds) * 1000);
-        let dispatch = Dispatch { timeout_ms, stdio_max_bytes: Some(START_MAX_BYTES as u64), ..dispatch };
-        let client = self.run.client();
-        let body = client.body_of(&dispatch).await?;
-        let mut running = pin!(async { Ok(client.dispatch_json(body).await.or_else(Error::into_outcome)?) });
-        tokio::select! {
-            biased;
-            outcome = &mut running => return outcome,
-            () = cancel.cancelled() => {}
-            () = self.closing.cancelled() => {}
-        }
-        let key = dispatch.key();
-        tokio::join!(running, client.cancel(&key)).0
-    }
-
-    /// Without hashes, so that a large state costs little.
-    async fn in_state(&self, path: &str) -> anyhow::Result<Vec<UnhashedFile>> {
-        let options = ListOptions { path: narrowed(path)?, hashes: Some(false) };
-        Ok(self.run.state().entries_with(options).await?.unhashed)
-    }
-
-    /// Those nearest the top come first, and then the newest: a package that was just installed has images too.
-    async fn new_images(&self, memory: &mut Memory, beneath: &str) -> anyhow::Result<Vec<ArtifactPath>> {
-        let mut files = self.in_state(beneath).await?;
-        files.retain(|file| {
-            let version = (file.bytes, file.attributes.modified_ns);
-            content::is_named_like_an_image(&file.path)
-                && memory.images.insert(file.path.clone(), version) != Some(version)
-        });
-        files.sort_by_key(|file| (depth(&file.path), Reverse(file.attributes.modified_ns)));
-        Ok(files.into_iter().map(|file| file.path).collect())
-    }
-
-    async fn present(&self, outcome: &Outcome, in_state: &[ArtifactPath]) -> CallToolResult {
-        let streams = output::excerpts(&self.run.files(), outcome, OUTPUT_PREFIX).await;
-        let mut blocks = vec![ContentBlock::text(content::report(outcome, streams, OUTPUT_PREFIX))];
-        let outputs = outcome.artifacts.iter().filter(|file| content::is_named_like_an_image(&file.path));
-        let images: Vec<_> =
-            outputs.map(|file| (&file.path, Some(file))).chain(in_state.iter().map(|path| (path, None))).collect();
-        for (path, output) in images.iter().take(IMAGES_MAX) {
-            let (prefix, download) = match output {
-                Some(file) => (OUTPUT_PREFIX, self.run.files().download_output(file).await),
-                None => ("", self.run.state().download(path).await),
-            };
-            let image = async { fetch_image(download?).await }.await;
-            let remark = image.as_ref().err().map(|error| format!(" is not shown: {error:#}"));
-            blocks.push(ContentBlock::text(format!("{prefix}{path}{}", remark.unwrap_or_default())));
-            blocks.extend(image.ok());
-        }
-        if images.len() > IMAGES_MAX {
-            blocks.push(ContentBlock::text(format!("{} more images; read_file shows one", images.len() - IMAGES_MAX)));
-        }
-        let succeeded = outcome.status == Status::Ok && outcome.exit_code.unwrap_or(0) == 0 && outcome.signal.is_none();
-        if succeeded { CallToolResult::success(blocks) } else { CallToolResult::error(blocks) }
-    }
-
-    /// Which files a path is among, the prefix to show for them, and the rest of the path, which may be empty.
-    fn locate(&self, path: &str) -> anyhow::Result<(Files, &'static str, String)> {
-        let path = normal_path(STATE, path) + "/";
-        let beneath = |root| Some(path.strip_prefix(root)?.strip_prefix('/')?.trim_end_matches('/').to_owned());
-        let found = beneath(STATE).map(|rest| (self.run.state(), "", rest));
-        let found = found.or_else(|| beneath(OUTPUT).map(|rest| (self.run.files(), OUTPUT_PREFIX, rest)));
-        found.with_context(|| format!("only files in {STATE} and {OUTPUT} last; reach others with run_code"))
-    }
-
-    pub async fn write(&self, path: &str, content: &str, base64: bool) -> anyhow::Result<CallToolResult> {
-        let (files, prefix, path) = self.locate(path)?;
-        ensure!(prefix.is_empty(), "each call begins with an empty {OUTPUT}; write to the working folder");
-        let bytes = if base64 { Encoding::Base64 } else { Encoding::Utf8 }.decode(content);
-        let bytes = bytes.context("content must be padded, standard base64")?.into_owned();
-        let mut memory = self.turn.lock().await;
-        let executable = self.in_state(&path).await?.iter().any(|file| file.path.as_str() == path && file.executable);
-        let length = Some(bytes.len() as u64);
-        let stored = files.upload(&path, std::io::Cursor::new(bytes), length, executable).await?;
-        self.new_images(&mut memory, &path).await?;
-        Ok(text(format!("wrote {} bytes to {path}", stored.bytes)))
-    }
-
-    pub async fn read(&self, path: &str, offset: u64) -> anyhow::Result<CallToolResult> {
-        let (files, _, path) = self.locate(path)?;
-        let _turn = self.turn.lock().await;
-        let (mut download, mut bytes, mut to_skip) = (files.download(&path).await?, Vec::new(), offset);
-        let is_image = |bytes: &[u8]| offset == 0 && content::image_type(bytes).is_some();
-        while bytes.len() <= if is_image(&bytes) { IMAGE_MAX_BYTES } else { TEXT_MAX_BYTES } {
-            let Some(piece) = download.next().await? else { break };
-            let skipped = to_skip.min(piece.len() as u64);
-            to_skip -= skipped;
-            bytes.extend_from_slice(&piece[skipped as usize..]);
-        }
-        if !is_image(&bytes) {
-            return Ok(text(content::page(&bytes, offset)));
-        }
-        Ok(CallToolResult::success(vec![content::image(&bytes).context("the image is not shown")?]))
-    }
-
-    pub async fn list(&self, folder: &str) -> anyhow::Result<CallToolResult> {
-        let (files, prefix, folder) = self.locate(folder)?;
-        let _turn = self.turn.lock().await;
-        let options = ListOptions { path: narrowed(&folder)?, hashes: prefix.is_empty().then_some(false) };
-        let ArtifactList { artifacts, unhashed, .. } = files.entries_with(options).await?;
-        let found = artifacts.iter().map(|file| (&file.path, file.bytes));
-        let mut found: Vec<_> = found.chain(unhashed.iter().map(|file| (&file.path, file.bytes))).collect();
-        // What is near the top matters most, and a .git or a virtual environment must not crowd it out.
-        found.sort_by_key(|(path, _)| depth(path));
-        Ok(text(if found.is_empty() { "no files".to_owned() } else { content::listing(&found, prefix) }))
+        let (place, timeout) = (self.workplace(handle).await?, Duration::from_secs(timeout_seconds.into()));
+        let either = self.closing.child_token();
+        self.serve(cancel, &either, code::browse(&place, args, timeout, &either)).await
     }
 }
 
-/// An empty path stands for all files.
-fn narrowed(path: &str) -> anyhow::Result<Option<ArtifactPath>> {
-    (!path.is_empty()).then(|| path.parse().context("the path")).transpose()
-}
-
-fn depth(path: &ArtifactPath) -> usize {
-    path.as_str().matches('/').count()
-}
-
-async fn fetch_image(mut download: Download) -> anyhow::Result<ContentBlock> {
-    let mut bytes = Vec::new();
-    while bytes.len() <= IMAGE_MAX_BYTES
-        && let Some(piece) = download.next().await?
-    {
-        bytes.extend_from_slice(&piece);
-    }
-    content::image(&bytes)
+fn lifetime_of(profile: &ProfileView) -> Duration {
+    profile.limits["timeoutMs"].as_u64().map_or(LASTING_IDLE, Duration::from_millis)
 }
