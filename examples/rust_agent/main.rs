@@ -89,7 +89,7 @@ async fn jobs(client: &Client, sandbox: &Sandbox) -> Result<()> {
     let mut job = sandbox.start(["sh", "-c", "echo $GREETING; exec sleep 600"]).await?;
     job.next().await?;
     let other = client.attach(ORG, &sandbox.id()).await?;
-    ensure!(other.running().await?.contains(job.id()) && other.env() == sandbox.env());
+    ensure!(other.running().await?.contains(job.id()) && other.env().await? == sandbox.env().await?);
     let found = other.job(job.id().as_str()).await?;
     found.signal(15).await?;
     let ended = found.wait().await?;

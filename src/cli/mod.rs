@@ -9,6 +9,7 @@ mod cutover;
 mod gateway;
 mod health;
 mod help;
+mod image;
 mod key;
 mod ledger;
 mod listings;
@@ -26,6 +27,7 @@ mod service;
 mod settings;
 mod setup;
 mod smoke;
+mod snapshot;
 mod standing;
 mod token;
 mod trust;
@@ -73,6 +75,10 @@ enum Command {
     Cancel(cancel::Args),
     /// Store, fetch, list and remove a run's files
     Artifact(artifact::Args),
+    /// Pull, import, list and remove container images
+    Image(image::Args),
+    /// List and remove snapshots
+    Snapshot(snapshot::Args),
     /// List the stored runs, with their size, last use and expiry
     Runs(listings::Args),
     /// List the open sandboxes, the queued and running operations, and recent failures
@@ -154,6 +160,8 @@ pub fn main() -> ExitCode {
         Command::Close(args) => live::close::main(&args),
         Command::Cancel(args) => cancel::main(args),
         Command::Artifact(args) => artifact::main(args),
+        Command::Image(args) => image::main(args),
+        Command::Snapshot(args) => snapshot::main(&args),
         Command::Runs(args) => listings::runs(&args),
         Command::Ps(args) => listings::ps(&args),
         Command::Profiles(args) => profiles::main(&args),

@@ -25,7 +25,7 @@ async fn answered(status: u16, kind: &'static str, body: String) -> (Client, tem
     served(Router::new().route(routes::OPS, post(answer.clone())).fallback(get(answer))).await
 }
 
-async fn served(router: Router) -> (Client, tempfile::TempDir) {
+pub async fn served(router: Router) -> (Client, tempfile::TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let listener = tokio::net::UnixListener::bind(folder.path().join("socket")).unwrap();
     tokio::spawn(async { axum::serve(listener, router).await });

@@ -156,7 +156,7 @@ impl Sandbox {
             self.start_session(tool::argv(["shell-start", &command.session])).await?;
             command.request.argv = tool::argv(["shell", &command.session].into_iter().chain(tool::words(&script)));
         } else {
-            let env = self.env().clone().into_iter().chain(std::mem::take(&mut command.env)).collect();
+            let env = self.env().await?.clone().into_iter().chain(std::mem::take(&mut command.env)).collect();
             command.request.argv = tool::with_env(&env, command.request.argv)?;
         }
         self.send(command).await

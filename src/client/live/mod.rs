@@ -2,12 +2,15 @@
 
 mod command;
 mod connection;
+mod environment;
 mod files;
 mod input;
 mod job;
 mod open;
 mod python;
 mod receipts;
+#[cfg(test)]
+mod tests;
 pub(crate) mod tool;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -46,7 +49,7 @@ struct Shared {
     evidence: Option<Evidence>,
     /// `None` after `attach`.
     origin: Option<(Submitted, OpenOptions)>,
-    env: BTreeMap<String, String>,
+    found_env: tokio::sync::OnceCell<BTreeMap<String, String>>,
     /// The argv of each session's start that has succeeded.
     sessions: tokio::sync::Mutex<BTreeSet<Vec<String>>>,
 }
@@ -74,11 +77,6 @@ impl Sandbox {
     /// The signed read-back of the sandbox as it opened.
     pub fn opening(&self) -> &Outcome {
         &self.shared.opening
-    }
-
-    /// The variables that it was opened with.
-    pub fn env(&self) -> &BTreeMap<String, String> {
-        &self.shared.env
     }
 
     /// The same sandbox, with another folder for the commands, the paths and the new sessions of this value.

@@ -1,7 +1,6 @@
 //! The three ways to a sandbox: open one, attach to one, and fork one.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,8 +20,6 @@ use crate::{Client, Error, Outcome, Run, carried_result, hints, parsed, read_jso
 
 /// The profile lowers it to what it allows.
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
-/// Where every client keeps a sandbox's `env`, for those that attach.
-const ENVIRONMENT_FILE: &str = "/dev/shm/.environment";
 
 /// What to open. The default is the profile `agent`, with all its programs and no network.
 #[derive(Clone, Debug, Default)]
@@ -122,17 +119,7 @@ impl Client {
         let run = RunKey::new(org.parse().map_err(Error::invalid("org"))?, run.parse().map_err(Error::invalid("id"))?);
         let key = OpKey::new(run, id.parse().map_err(Error::invalid("id"))?);
         let status = status_of(self, &key).await?;
-        let is_open = status.result.is_none();
-        let mut sandbox = self.for_run(key.run.clone()).adopt(key, status, None).await?;
-        if is_open {
-            let env = match sandbox.files().read(ENVIRONMENT_FILE).await {
-                Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => BTreeMap::new(),
-                read => serde_json::from_slice(&read?)
-                    .map_err(|error| Error::Protocol(format!("{ENVIRONMENT_FILE} in the sandbox: {error}")))?,
-            };
-            Arc::get_mut(&mut sandbox.shared).expect("nobody else has it yet").env = env;
-        }
-        Ok(sandbox)
+        self.for_run(key.run.clone()).adopt(key, status, None).await
     }
 }
 
@@ -167,9 +154,7 @@ impl Run {
             }
         };
         let sandbox = self.adopt(dispatch.key(), status, Some((sent, options))).await?;
-        if !sandbox.env().is_empty()
-            && let Err(error) = sandbox.files().write(ENVIRONMENT_FILE, to_json(sandbox.env())).await
-        {
+        if let Err(error) = sandbox.write_env().await {
             let _ = sandbox.close().await;
             return Err(error);
         }
@@ -210,7 +195,7 @@ impl Run {
             key,
             opening: Outcome { hints: hints::explain(&result, wishes.as_ref(), None, ""), result, raw },
             evidence: opening.map(|opening| Evidence { chain: Chain::new(&opening).into(), opening }),
-            env: origin.as_ref().map(|(_, options)| options.env.clone()).unwrap_or_default(),
+            found_env: Default::default(),
             origin,
             sessions: Default::default(),
         };
@@ -222,6 +207,7 @@ impl Sandbox {
     /// New sandboxes with this one's files, state and options, each in a run of its own. Either all open, or none.
     pub async fn fork(&self, count: usize) -> Result<Vec<Self>, Error> {
         let mut options = self.options_for_forks()?;
+        options.env = self.env().await?.clone();
         let (client, org) = (self.client(), self.key().run.org.as_str());
         let runs = (0..count).map(|_| client.new_run(org)).collect::<Result<Vec<_>, _>>()?;
         let snapshot = self.snapshot().await?;
@@ -249,7 +235,7 @@ impl Sandbox {
             let why = "what this attached sandbox may run, read or reach is not known here";
             Error::Setup(format!("{why}; take a snapshot, and open sandboxes from that"))
         })?;
-        (options.id, options.args.image, options.env) = (None, None, self.env().clone());
+        (options.id, options.args.image) = (None, None);
         for input in options.args.inputs.iter_mut().flatten() {
             let run = input.run().unwrap_or(&self.key().run.run).clone();
             *input = Input::placed(input.path().clone(), Some(run), Some(input.shown_as().clone()));

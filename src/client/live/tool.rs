@@ -159,7 +159,7 @@ impl Sandbox {
     pub(super) async fn start_session(&self, start: Vec<String>) -> Result<(), Error> {
         let mut started = self.shared.sessions.lock().await;
         if !started.contains(&start) {
-            let command = Command::new(with_env(self.env(), start.clone())?).waited_for();
+            let command = Command::new(with_env(self.env().await?, start.clone())?).waited_for();
             self.send(command).await?.wait().await?.check()?;
             started.insert(start);
         }
