@@ -26,7 +26,8 @@ const Call = struct {
     /// The relay's stdout for Python, and its stderr for a shell.
     output: i32,
     begun: bool = false,
-    stopped: bool = false,
+    /// Linux has sent the signal that is due.
+    signalled: bool = false,
     /// When the worker is next told to stop.
     stop_at: ?i64 = null,
     kill_at: ?i64 = null,
@@ -183,8 +184,17 @@ fn accept() void {
     if (died_unseen) _ = events.sendText(call.?.output, "stderr", "[The interpreter had died. This is a new one, without its variables.]\n");
     died_unseen = false;
     processes.noteExisting();
+    signalOnNews(relay, worker.?.pid);
     // Bash drops the rest of a line that is interrupted, so the report has a line of its own.
     if (isPython()) worker.?.order("{d}\n", .{peer.pid}) else worker.?.order("\\. /proc/{d}/fd/3\n__sandbox_end\n", .{peer.pid});
+}
+
+/// A script that waits for input would go on at the end of its stdin, which follows the relay's death at once. So the
+/// socket signals the worker as the relay dies or asks for it, and does not wait for this process to have its turn.
+fn signalOnNews(relay: i32, pid: i32) void {
+    _ = linux.fcntl(relay, linux.F.SETOWN, @intCast(pid));
+    _ = linux.fcntl(relay, linux.F.SETSIG, workers.stop_signal);
+    _ = linux.fcntl(relay, linux.F.SETFL, @as(u32, @bitCast(linux.O{ .ASYNC = true })));
 }
 
 fn hearRelay() void {
@@ -194,7 +204,7 @@ fn hearRelay() void {
         system.close(current.relay.?);
         current.relay = null;
     }
-    current.stop_at = now();
+    current.stop_at, current.signalled = .{ now(), current.begun };
     // Python code may catch an interrupt and go on, for as long as its caller waits.
     if (current.kill_at == null and (current.relay == null or !isPython())) current.kill_at = now() + patience_ms;
 }
@@ -207,9 +217,9 @@ fn enforce(current: *Call) void {
     };
     if (!current.begun or (current.stop_at orelse return) > now()) return;
     // The signal goes first, so that the worker has it when it sees a child die.
-    _ = linux.kill(pid, workers.stop_signal);
+    if (!current.signalled) _ = linux.kill(pid, workers.stop_signal);
+    current.signalled = false;
     _ = processes.killNewer(pid);
-    current.stopped = true;
     // Each signal is a KeyboardInterrupt, and `finally` blocks need their time.
     current.stop_at = if (current.kill_at == null) null else now() + @as(i64, if (isPython()) 2000 else 20);
 }
@@ -238,9 +248,9 @@ fn take(kind: u8, body: []const u8) void {
             if (call) |current| _ = system.send(current.output, body);
             if (worker) |current| current.order("\n", .{});
         },
-        'S' => if (call) |current| {
+        'S' => if (call != null) {
             saving = !isPython();
-            finish(if (current.stopped and !isPython()) 128 + linux.SIG.INT else std.fmt.parseInt(u8, body, 10) catch 1);
+            finish(std.fmt.parseInt(u8, body, 10) catch 1);
         },
         'T' => next_state.set(body),
         'R' => {
@@ -276,19 +286,23 @@ fn bury(status: u32) void {
         defer system.heap.free(message);
         events.sendError(current.output, "InterpreterDied", message);
     }
-    finish(if (current.stopped and !isPython()) 128 + linux.SIG.INT else system.exitCode(status));
+    finish(system.exitCode(status));
 }
 
 fn finish(code: u8) void {
+    // The worker may have obeyed a signal of which this process has not heard yet.
+    var watched = [_]linux.pollfd{sessions.readable(call.?.relay orelse -1)};
+    if (linux.poll(&watched, 1, 0) == 1) hearRelay();
     const current = call.?;
     call = null;
-    if (current.kill_at != null) for (0..100) |_| {
+    if (current.stop_at != null) for (0..100) |_| {
         if (!processes.killNewer(if (worker) |alive| alive.pid else -1)) break;
         _ = linux.nanosleep(&.{ .sec = 0, .nsec = std.time.ns_per_ms }, null);
     };
     for (streams) |*stream| stream.finish(current.output);
     system.close(current.output);
     const relay = current.relay orelse return;
-    answer(relay, .ended, &.{code});
+    _ = linux.fcntl(relay, linux.F.SETFL, 0);
+    answer(relay, .ended, &.{if (current.stop_at != null and !isPython()) 128 + linux.SIG.INT else code});
     system.close(relay);
 }

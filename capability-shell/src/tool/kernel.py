@@ -67,8 +67,9 @@ class Channel:
         self.interrupted = True
 
     def begin(self) -> None:
-        self.in_call, self.interrupted, self.room = True, False, RICH_MAX
         signal.signal(STOP_SIGNAL, self.interrupt)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL])
+        self.in_call, self.interrupted, self.room = True, False, RICH_MAX
         self.report("B")
 
     def arm(self) -> None:
@@ -307,7 +308,8 @@ def evaluate(code: CodeType) -> object:
     finally:
         # After an interrupt, it must not go on in the next call that awaits.
         task.cancel()
-        loop.run_until_complete(asyncio.gather(task, return_exceptions=True))
+        ending = asyncio.gather(task, return_exceptions=True)
+        loop.run_until_complete(asyncio.wait([ending], timeout=1))
 
 
 def execute(source: str, name: str) -> object:

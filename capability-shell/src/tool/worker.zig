@@ -54,6 +54,8 @@ pub fn start(session: sessions.Session, state: []const u8, outputs: ?[2]i32) Sta
 
 fn becomePython(interpreter: [*:0]const u8) system.E {
     sessions.supply(@embedFile("kernel.py"), 3);
+    // Until kernel.py handles it.
+    _ = system.blockSignals(&.{stop_signal});
     const argv = [_:null]Word{ interpreter, "-u", "-c", "exec(compile(open(3,'rb',closefd=False).read(),'<kernel>','exec'),{'__name__':'kernel'})" };
     const variables = environment.with(&.{});
     return environment.execute(&argv, variables, variables);
