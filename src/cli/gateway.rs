@@ -43,7 +43,8 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     set(&mut config.gateway.worker_token_file, args.worker_token_file);
     set(&mut config.gateway.trusted_keys, args.trusted_keys);
     set(&mut config.gateway.ledger, args.ledger);
-    let manifest = named_manifest(args.manifest.as_deref(), &config)?.unwrap_or_else(Manifest::built_in);
+    set(&mut config.manifest, args.manifest);
+    let manifest = named_manifest(None, &config)?.unwrap_or_else(Manifest::built_in);
     super::logging::start();
     run_service(services::gateway::serve(&config, manifest, args.development)).map(|()| ExitCode::SUCCESS)
 }

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use config::Config;
 use config::files;
-use protocol::verify::{Expected, Verifier};
 use protocol::wire::{OpId, OpKey, OrgId, RunId, RunKey};
 use services::ledger::chain::{self, HEADS_VERSION, Heads};
+use services::ledger::evidence::EvidenceCheck;
 use services::ledger::{self, Database, Entry, Event, EventType, events, runs};
 
 use super::service::{print, print_json};
@@ -52,7 +52,7 @@ enum Action {
     },
     /// Print the end of each org's chain; keep it elsewhere for `verify --head`
     Head,
-    /// Check every chain, and the signature of all evidence
+    /// Check every chain, the signature of all evidence, and each live sandbox's receipts
     Verify {
         /// What `ledger head` printed earlier; without it a cut tail cannot be seen
         #[arg(long, value_name = "FILE")]
@@ -68,7 +68,8 @@ enum Action {
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut config = args.settings.load()?;
     set(&mut config.gateway.ledger, args.ledger);
-    let database = &mut *ledger::locate(&config.gateway)?.connect(false)?;
+    let location = ledger::locate(&config.gateway)?;
+    let database = &mut *location.connect(false)?;
     match args.action {
         Action::List { org, run, after, json } => {
             for org in orgs(database, org)? {
@@ -78,7 +79,10 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         Action::Show { org, run, id } => show(database, org, run, &id)?,
         Action::Head => print_json(&chain::heads(database)?)?,
         Action::Verify { head, public_key } => verify(database, &config, head.as_deref(), &public_key)?,
-        Action::ReleaseHost { name } => print(format!("released {} runs\n", runs::release_host(database, &name)?))?,
+        Action::ReleaseHost { name } => {
+            // It writes to tables that no gateway may have added yet.
+            print(format!("released {} runs\n", runs::release_host(&mut *location.connect(true)?, &name)?))?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -93,7 +97,9 @@ fn summary(entry: &Entry) -> String {
     let host = host.as_deref().filter(|host| !host.is_empty()).unwrap_or("-");
     let (kind, org, run, id) = (outcome.kind.short_name(), &subject.org_id, &subject.run_id, &subject.id);
     let mark = if subject.development { "  development" } else { "" };
-    format!("{seq:>6}  {at}  {kind:9}  {org}/{run}/{id}  {}  {host}  {}{mark}", subject.op, why.unwrap_or("-"))
+    let command = outcome.evidence.as_ref().filter(|_| outcome.kind == EventType::Receipt);
+    let what = command.and_then(|receipt| receipt["id"].as_str()).unwrap_or(&subject.op);
+    format!("{seq:>6}  {at}  {kind:9}  {org}/{run}/{id}  {what}  {host}  {}{mark}", why.unwrap_or("-"))
 }
 
 fn list(
@@ -126,20 +132,9 @@ fn show(database: &mut dyn Database, org: Option<OrgId>, run: Option<RunId>, id:
 
 fn verify(database: &mut dyn Database, config: &Config, head: Option<&Path>, keys: &[PathBuf]) -> anyhow::Result<()> {
     let saved: Heads = head.map(|path| files::read_json(path, HEADS_VERSION)).transpose()?.unwrap_or_default();
-    let verifiers = named_keys(keys, config)?
-        .map(|keys| [false, true].map(|development| Verifier::new(keys.clone()).development(development)));
-    let mut signatures = 0;
-    let count = chain::verify(database, &saved, &mut |Event { subject, outcome, .. }| {
-        let (Some(verifiers), Some(evidence)) = (&verifiers, &outcome.evidence) else { return Ok(()) };
-        let result = verifiers[usize::from(subject.development)].verify_signed_part(evidence, Expected::default());
-        let result = result.context("its evidence does not verify")?;
-        let is_own = result.dispatch_hash == subject.dispatch_hash && EventType::of(result.status) == outcome.kind;
-        signatures += 1;
-        ensure!(is_own, "its evidence says something else");
-        Ok(())
-    })?;
-    let signed =
-        if verifiers.is_some() { format!("{signatures} signatures") } else { "no keys, so no signatures".into() };
+    let mut evidence = named_keys(keys, config)?.as_ref().map(EvidenceCheck::new);
+    let count = chain::verify(database, &saved, &mut |event| evidence.as_mut().map_or(Ok(()), |all| all.check(event)))?;
+    let signed = evidence.map_or("no keys, so no signatures".into(), |all| format!("{} signatures", all.signatures));
     let tail = if head.is_some() { "the saved head is there" } else { "without --head a cut tail would not show" };
     print(format!("verified: {count} events; {signed}; {tail}\n"))
 }

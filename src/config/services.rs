@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use policy::mistake::{Mistake, require};
-use protocol::wire::{BODY_MAX_BYTES, DEFAULT_PROFILE, OrgId, check_id};
+use protocol::wire::{BODY_MAX_BYTES, DEFAULT_PROFILE, LIVE_PROFILE, OrgId, check_id};
 use serde::Deserialize;
 
 pub const DEFAULT_CONTROL_DIR: &str = "/var/lib/sandbox-control";
@@ -113,8 +113,9 @@ impl GatewayConfig {
         let (own, defaults) = (self.orgs.get(org).unwrap_or(&self.org_defaults), &self.org_defaults);
         let profiles = own.profiles.as_ref().or(defaults.profiles.as_ref());
         Allowance {
-            profiles: profiles.cloned().unwrap_or_else(|| vec![DEFAULT_PROFILE.to_owned()]),
+            profiles: profiles.cloned().unwrap_or_else(|| [DEFAULT_PROFILE, LIVE_PROFILE].map(str::to_owned).into()),
             max_concurrent: own.max_concurrent.or(defaults.max_concurrent).unwrap_or(8),
+            max_live: own.max_live.or(defaults.max_live).unwrap_or(64),
             store_max_bytes: own.store_max_bytes.or(defaults.store_max_bytes).unwrap_or(8 << 30),
         }
     }
@@ -145,6 +146,7 @@ impl GatewayConfig {
 pub struct OrgSettings {
     pub profiles: Option<Vec<String>>,
     pub max_concurrent: Option<usize>,
+    pub max_live: Option<usize>,
     pub store_max_bytes: Option<u64>,
 }
 
@@ -152,6 +154,8 @@ impl OrgSettings {
     fn validate(&self, at: &str) -> Result<(), Mistake> {
         let slots = self.max_concurrent.is_none_or(|slots| (1..=65_536).contains(&slots));
         require(slots, format_args!("{at}.maxConcurrent"), "must be from 1 to 65536")?;
+        let open = self.max_live.is_none_or(|open| (1..=65_536).contains(&open));
+        require(open, format_args!("{at}.maxLive"), "must be from 1 to 65536")?;
         let bytes = self.store_max_bytes.is_none_or(|bytes| (1..=1 << 53).contains(&bytes));
         require(bytes, format_args!("{at}.storeMaxBytes"), "must be from 1 to 2^53")
     }
@@ -162,6 +166,8 @@ pub struct Allowance {
     pub profiles: Vec<String>,
     /// Operations at once, at each gateway.
     pub max_concurrent: usize,
+    /// Live sandboxes that are open at once, through all gateways together.
+    pub max_live: usize,
     pub store_max_bytes: u64,
 }
 
@@ -175,7 +181,7 @@ mod tests {
         let gateway = Config::parse(text.as_bytes()).unwrap().gateway;
         let [acme, other] = ["acme", "other"].map(|org| gateway.allowance(&org.parse().unwrap()));
         assert_eq!((acme.profiles, acme.max_concurrent), (vec!["judge".to_owned()], 3));
-        assert_eq!((other.profiles, other.max_concurrent), (vec!["default".to_owned()], 3));
+        assert_eq!((other.profiles, other.max_concurrent), (vec!["default".to_owned(), "agent".to_owned()], 3));
     }
 
     #[test]

@@ -141,6 +141,8 @@ class SigningWorker(ThreadingHTTPServer):
         self.dispatched: list[str] = []
         self.results: dict[str, Json] = {}
         self.usage: Json = {"bytes": 0, "files": 0}  # of every run
+        # By an operation's id, what answers the path and the body of every request about it.
+        self.routes: dict[str, Callable[[str, Json], Answer]] = {}
         self.answer: Callable[[Json], Answer] = lambda dispatch: (200, self.honest(dispatch))
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -179,7 +181,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
+    def is_routed(self, body: Json) -> bool:
+        for id, route in list(self.server.routes.items()):
+            if (id in self.path or id == body.get("id")) and (answer := route(self.path, body)):
+                self.reply(*answer)
+                return True
+        return False
+
     def do_GET(self) -> None:
+        if self.is_routed({}):
+            return
         last = self.path.rsplit("/", 1)[1]
         if last == "host":
             self.reply(204, b"")
@@ -191,7 +202,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(404, {"error": {"code": "not_found", "message": "no", "field": None}})
 
     def do_POST(self) -> None:
-        dispatch = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        dispatch = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        if self.is_routed(dispatch):
+            return
         self.server.dispatched.append(dispatch["id"])
         if answer := self.server.answer(dispatch):
             self.reply(*answer)

@@ -280,13 +280,14 @@ class Tenants(Scenario):
         self.assert_ok(self.victim.run(bash("true", profile="roomy")))
         for profile in ("roomy", "default+probe", "absent"):
             refused = self.greedy.post(bash("true", org="greedy", profile=profile))
-            expected = f'unknown_profile: the org has no profile "{profile}"; it has default'
+            expected = f'unknown_profile: the org has no profile "{profile}"; it has default, agent'
             self.assertEqual(self.assert_refused(refused, 403, "denied")["message"], expected)
         shown = self.greedy.get("/v1/sandbox/manifest").expect(200)
         self.assertNotIn(b"roomy", shown.body)
         self.assertIn("/usr/bin/bash", shown.json["profiles"]["default"]["executables"])
         whole = self.supervisor.get("/v1/sandbox/manifest").json
-        self.assertEqual(shown.json["profiles"], {"default": whole["profiles"]["default"]})
+        own = {name: whole["profiles"][name] for name in ("default", "agent")}
+        self.assertEqual(shown.json["profiles"], own)
         self.assertEqual(set(self.greedy.health()), {"status", "proxyOnly", "development"})
         self.assert_refused(self.greedy.get("/metrics"), 403, "forbidden")
 

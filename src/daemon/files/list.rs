@@ -6,8 +6,8 @@ use std::io;
 use axum::extract::State;
 use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
-use protocol::wire::{ApiError, ListOptions};
-use serde::Serialize;
+use protocol::wire::{ApiError, ArtifactPath, ListOptions, OpId};
+use serde::{Deserialize, Serialize};
 use server::Params;
 use store::{Cursor, Item, Store, StoreError};
 
@@ -18,10 +18,21 @@ const PAGE_ENTRIES: usize = 500;
 /// Gives the next entries of one key as JSON, and none at its end.
 type Pages = Box<dyn FnMut(&Store) -> Result<Vec<String>, StoreError> + Send>;
 
+/// A `ListOptions`, and what a gateway adds when it moves a run to another host.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct ArtifactQuery {
+    path: Option<ArtifactPath>,
+    #[serde(rename = "hashes")]
+    _hashes: Option<bool>,
+    staged_for: Option<OpId>,
+}
+
 pub async fn artifacts(State(files): State<Files>, params: Params, uri: Uri) -> Result<Response, ApiError> {
-    let (run, options) = (params.run()?, query::<ListOptions>(&uri)?);
+    let (run, options) = (params.run()?, query::<ArtifactQuery>(&uri)?);
     let stored = |wants_files: bool| -> Pages {
         let mut cursor = Cursor::new(&run, options.path.as_ref());
+        cursor.staged_for.clone_from(&options.staged_for);
         Box::new(move |store| {
             loop {
                 let page = store.list(&mut cursor)?;

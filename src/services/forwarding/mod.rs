@@ -1,6 +1,7 @@
 //! What the worker and the gateway share: a TCP listener, their headers, and passing requests on.
 
 pub mod listen;
+pub mod live;
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use axum::{Router, handler::Handler};
 use client::transport::{self, escaped};
 use http_body_util::BodyExt;
 use protocol::routes;
-use protocol::wire::{ApiError, ArtifactPath, Dispatch, ErrorCode, RunKey, Submitted};
+use protocol::wire::{ApiError, ArtifactPath, Dispatch, ErrorCode, Operation, RunKey, Submitted};
 use server::{Params, query, refuse_unread};
 
 /// `org/run`, which HAProxy hashes to place a new run.
@@ -51,8 +52,12 @@ pub fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes > INLINE_WORK_MAX_BYTES { tokio::task::block_in_place(work) } else { work() }
 }
 
-pub fn parse_dispatch(body: &[u8]) -> Result<Submitted, ApiError> {
-    compute(body.len(), || Dispatch::parse(body))
+/// Reads a dispatch that came to `route`, which must be its operation's.
+pub fn parse_dispatch(body: &[u8], route: &str) -> Result<Submitted, ApiError> {
+    let submitted = compute(body.len(), || Dispatch::parse(body))?;
+    let opens = matches!(submitted.dispatch.operation, Operation::OpenSandbox(_));
+    let own = if opens { routes::SANDBOXES } else { routes::OPS };
+    if own == route { Ok(submitted) } else { Err(ApiError::invalid("op", format!("must be sent to {own}"))) }
 }
 
 /// Passes an answer on piece by piece, and keeps `held` until its last piece has gone.

@@ -48,12 +48,7 @@ impl Conclusion {
     /// Verifies all that the ledger keeps of a result, against all that the ledger has of its dispatch.
     pub fn of_signed_part(raw: &Value, subject: &Subject, clearance: &Clearance) -> Result<Outcome, Rejection> {
         let result = clearance.verify_signed_part(&verify::signed_part(raw))?;
-        let answered = (&result.org_id, &result.run_id, &result.id, &result.profile, &result.dispatch_hash);
-        if answered != (&subject.org_id, &subject.run_id, &subject.id, &subject.profile, &subject.dispatch_hash) {
-            let (field, detail) = ("dispatchHash".to_owned(), "is not this dispatch's".to_owned());
-            return Err(Rejection { rule: Rule::Dispatch, field, detail });
-        }
-        Ok(outcome_of(&result, raw))
+        check_subject(&result, subject).map(|()| outcome_of(&result, raw))
     }
 
     pub fn broke(&self, rule: Rule) -> bool {
@@ -61,7 +56,22 @@ impl Conclusion {
     }
 }
 
-fn outcome_of(result: &OperationResult, raw: &Value) -> Outcome {
+/// Holds a record to all that the ledger has of its dispatch.
+pub fn check_subject(result: &OperationResult, subject: &Subject) -> Result<(), Rejection> {
+    let answered = (&result.org_id, &result.run_id, &result.id, &result.op, &result.profile, &result.dispatch_hash);
+    if answered
+        == (&subject.org_id, &subject.run_id, &subject.id, &subject.op, &subject.profile, &subject.dispatch_hash)
+    {
+        return Ok(());
+    }
+    Err(Rejection {
+        rule: Rule::Dispatch,
+        field: "dispatchHash".to_owned(),
+        detail: "is not this dispatch's".to_owned(),
+    })
+}
+
+pub fn outcome_of(result: &OperationResult, raw: &Value) -> Outcome {
     let code = match result.status {
         Status::Ok => None,
         Status::Denied => Some(ErrorCode::Denied),

@@ -5,21 +5,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, header};
 use axum::response::Response;
+use bytes::Bytes;
 use client::transport::{BoxError, streamed, whole};
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use protocol::routes;
-use protocol::wire::{ApiError, ErrorCode, OrgId, RunKey, RunListOptions, RunUsage};
-use server::{Params, declared_length};
+use protocol::wire::{
+    ApiError, ErrorCode, OrgId, RunExpiry, RunKey, RunListOptions, RunUsage, UploadOptions, check_expiry,
+};
+use server::{Params, declared_length, query, read_body};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
+use super::placement::{Remark, Whereabouts};
 use super::settler::settle_run;
 use super::tenant::{Org, Tenant};
 use super::{Gateway, Shared};
-use crate::forwarding::{self, FileRequest, SMALL_BODY_MAX_BYTES};
+use crate::forwarding::{self, BODY_TIMEOUT, FileRequest, SMALL_BODY_MAX_BYTES};
+use crate::ledger::micros;
 use crate::ledger::runs::{self, Measured};
 
 /// Even an empty file takes a block's worth of the host's disk.
@@ -35,15 +41,6 @@ impl Gateway {
         Ok(self.ledger.read(move |ledger| runs::host_of(ledger, &run)).await?)
     }
 
-    /// The run's host. A run that has none gets one now.
-    async fn place(&self, run: &RunKey) -> Result<String, ApiError> {
-        if let Some(host) = self.host_of(run).await? {
-            return Ok(host);
-        }
-        let (proposed, run) = (self.workers.propose_host(run).await?, run.clone());
-        Ok(self.ledger.write(run.org.clone(), move |ledger| runs::place(ledger, &run, proposed)).await?)
-    }
-
     async fn stored_bytes(&self, org: &Org) -> Result<u64, ApiError> {
         let org = org.id.clone();
         Ok(self.ledger.read(move |ledger| runs::stored_bytes(ledger, &org)).await?)
@@ -56,7 +53,7 @@ fn weight(bytes: u64, files: u64) -> i64 {
 }
 
 async fn note_usage(gateway: &Gateway, org: &OrgId, weights: Vec<(RunKey, i64)>, at: SystemTime) {
-    let at = at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+    let at = micros(at);
     let noted = gateway.ledger.write(org.clone(), move |ledger| {
         weights.iter().try_for_each(|(run, bytes)| runs::set_usage(ledger, run, *bytes, at))
     });
@@ -107,6 +104,7 @@ pub async fn frees_space(gateway: &Gateway, org: &Org) -> bool {
     let answers = futures_util::future::join_all(asked.collect::<Vec<_>>()).await;
     let smaller: Vec<_> = answers.into_iter().flatten().flatten().flatten().collect();
     let before = gateway.stored_bytes(org).await;
+    let _ = gateway.take_stock(&org.id, gateway.hosts_with_holdings(&org.id).await.unwrap_or_default()).await;
     if !smaller.is_empty() {
         note_usage(gateway, &org.id, smaller, at).await;
     }
@@ -118,13 +116,14 @@ pub async fn frees_space(gateway: &Gateway, org: &Org) -> bool {
 pub fn store_limit(gateway: &Gateway, org: &Org) -> ApiError {
     gateway.metrics.limited(&org.id, "store");
     let most = org.allowance.store_max_bytes;
-    let message =
-        format!("the org may store {most} bytes (storeMaxBytes); delete runs, which `sandbox-supervisor runs` lists");
+    let message = format!(
+        "the org may store {most} bytes (storeMaxBytes); delete runs, which `sandbox-supervisor runs` lists, or images and snapshots"
+    );
     ApiError { is_lasting: true, ..ApiError::new(ErrorCode::OrgLimit, message) }
 }
 
 /// An upload's claim on the org's store, until a measurement has counted it.
-struct Claim {
+pub struct Claim {
     org: Arc<Org>,
     /// The org's store and its `uploaded`, when the upload began.
     stored: u64,
@@ -145,13 +144,33 @@ impl Claim {
         fits
     }
 
-    async fn take(gateway: &Gateway, org: &Arc<Org>, bytes: u64) -> Result<Self, ApiError> {
+    /// A body that raises the claim as it passes, and breaks off at the org's limit.
+    pub fn metered(claim: Option<&Arc<Self>>, body: Body) -> impl Stream<Item = Result<Bytes, BoxError>> + use<> {
+        let (claim, mut seen) = (claim.map(Arc::downgrade).unwrap_or_default(), 0);
+        body.into_data_stream().map(move |piece| {
+            let piece = piece?;
+            seen += piece.len() as u64;
+            // Once the host has answered the claim is gone, and the rest is only being drained.
+            let fits = claim.upgrade().is_none_or(|claim| claim.raise_to(seen));
+            fits.then_some(piece).ok_or_else(|| BoxError::from("the upload passed the org's store limit"))
+        })
+    }
+
+    /// For when the ledger has counted what was stored.
+    pub fn end(self: Arc<Self>, gateway: &Gateway, is_stored: bool) -> Result<(), ApiError> {
+        if is_stored {
+            self.org.uploaded.fetch_add(self.claimed.load(Relaxed), Relaxed);
+        }
+        if self.overran.load(Relaxed) { Err(store_limit(gateway, &self.org)) } else { Ok(()) }
+    }
+
+    pub async fn take(gateway: &Gateway, org: &Arc<Org>, bytes: u64) -> Result<Arc<Self>, ApiError> {
         loop {
             let uploaded = org.uploaded.load(Relaxed);
             let stored = gateway.stored_bytes(org).await?;
             let claim = Self { org: org.clone(), stored, uploaded, claimed: 0.into(), overran: false.into() };
             if claim.raise_to(bytes) {
-                return Ok(claim);
+                return Ok(claim.into());
             }
             drop(claim);
             if !frees_space(gateway, org).await {
@@ -169,7 +188,6 @@ impl Drop for Claim {
 
 struct Transfer {
     file: FileRequest,
-    host: Option<String>,
     claim: Option<Arc<Claim>>,
     lane: OwnedSemaphorePermit,
 }
@@ -189,43 +207,55 @@ pub async fn serve(
         if file.method == Method::DELETE && file.route == routes::of_run(routes::RUN, &file.run) {
             settle_run(&gateway, file.run.clone(), &clearance).await?;
         }
-        if !file.has_body() {
-            return Ok::<_, ApiError>(Transfer { host: gateway.host_of(&file.run).await?, file, claim: None, lane });
-        }
         let claim = match file.is_upload() {
-            true => Some(Claim::take(&gateway, &tenant.org, length.unwrap_or(0)).await?.into()),
+            true => Some(Claim::take(&gateway, &tenant.org, length.unwrap_or(0)).await?),
             false => None,
         };
-        Ok(Transfer { host: Some(gateway.place(&file.run).await?), file, claim, lane })
+        Ok::<_, ApiError>(Transfer { file, claim, lane })
     };
-    match prepared.await {
-        Ok(transfer) => gateway.detach(forward(gateway.clone(), transfer, request)).await?,
+    let transfer = match prepared.await {
+        Ok(transfer) => transfer,
+        Err(error) => return Ok(forwarding::refuse(request, error)),
+    };
+    let (request, remark) = remark_in(request, &transfer.file).await?;
+    let whereabouts = match transfer.file.has_body() {
+        true => gateway.place(&transfer.file.run, remark).await,
+        false => gateway.whereabouts(&transfer.file.run).await,
+    };
+    match whereabouts {
+        Ok(whereabouts) => gateway.detach(forward(gateway.clone(), transfer, whereabouts, request.into_body())).await?,
         Err(error) => Ok(forwarding::refuse(request, error)),
     }
 }
 
-async fn forward(gateway: Arc<Gateway>, transfer: Transfer, request: Request) -> Result<Response, ApiError> {
-    let Transfer { file, host, claim, lane } = transfer;
-    let (weak_claim, mut seen) = (claim.as_ref().map(Arc::downgrade).unwrap_or_default(), 0);
-    let pieces = request.into_body().into_data_stream().map(move |piece| {
-        let piece = piece?;
-        seen += piece.len() as u64;
-        // Once the host has answered the claim is gone, and the rest is only being drained.
-        let fits = weak_claim.upgrade().is_none_or(|claim| claim.raise_to(seen));
-        fits.then_some(piece).ok_or_else(|| BoxError::from("the upload passed the org's store limit"))
-    });
-    let body = if file.has_body() { streamed(pieces) } else { whole("") };
-    let request = gateway.workers.request_at(file.method.clone(), &file.route, &file.run, host.as_deref());
+async fn remark_in(request: Request, file: &FileRequest) -> Result<(Request, Remark), ApiError> {
+    if file.is_upload() || !file.has_body() {
+        // The host refuses a bad query.
+        let UploadOptions { staged_for, run_expire_seconds, .. } = query(request.uri()).unwrap_or_default();
+        let is_valid = |seconds: &u64| check_expiry("", Some(*seconds)).is_ok();
+        return Ok((request, Remark { staged_for, expire_seconds: run_expire_seconds.filter(is_valid).map(Some) }));
+    }
+    let (head, body) = request.into_parts();
+    let body = read_body(body, SMALL_BODY_MAX_BYTES, BODY_TIMEOUT).await?;
+    let remark = Remark { staged_for: None, expire_seconds: Some(RunExpiry::parse(&body)?.seconds) };
+    Ok((Request::from_parts(head, body.into()), remark))
+}
+
+async fn forward(
+    gateway: Arc<Gateway>,
+    transfer: Transfer,
+    whereabouts: Whereabouts,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (Transfer { file, claim, lane }, host) = (transfer, whereabouts.host.as_deref());
+    let body = if file.has_body() { streamed(Claim::metered(claim.as_ref(), body)) } else { whole("") };
+    let request = gateway.workers.request_at(file.method.clone(), &file.route, &file.run, host);
     let answer = gateway.workers.send(file.with_length(request), body, file.timeout()).await;
     if let Some(host) = host.filter(|_| !file.method.is_safe()) {
-        measure(&gateway, &file.run, &host).await;
+        gateway.check_stayed(&file.run, &whereabouts).await?;
+        measure(&gateway, &file.run, host).await;
     }
-    if let Some(claim) = claim.as_ref().filter(|_| answer.is_ok()) {
-        claim.org.uploaded.fetch_add(claim.claimed.load(Relaxed), Relaxed);
-    }
-    if let Some(claim) = claim.filter(|claim| claim.overran.load(Relaxed)) {
-        return Err(store_limit(&gateway, &claim.org));
-    }
+    claim.map_or(Ok(()), |claim| claim.end(&gateway, answer.is_ok()))?;
     let mut response = forwarding::relay(answer?, lane);
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     Ok(response)

@@ -15,6 +15,7 @@ use protocol::wire::{
 };
 use serde_json::{Value, json};
 
+use super::clearance::Clearance;
 use super::conclusion::bad_evidence;
 use super::reply::paced;
 use super::tenant::Caller;
@@ -24,6 +25,10 @@ use crate::forwarding::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
 
 async fn own_checks(gateway: &Gateway) -> (Vec<Check>, Option<Health>) {
     let cutover = match gateway.authority.clearance() {
+        Ok(Clearance { waiting: Some(hash), .. }) => {
+            let detail = format!("the changed manifest {hash} has no record, so the one before still serves");
+            Check::warning("cutover", detail, "run `cutover check` on a host that has it")
+        }
         Ok(_) => Check::passed("cutover", if gateway.development { "waived" } else { "recorded" }),
         Err(closed) => Check::failed("cutover", closed.message, "see `cutover status` and `trust list`"),
     };
@@ -95,15 +100,13 @@ fn view_of(manifest: &Manifest, profile: &Profile, on_host: Option<ProfileView>)
     }
 }
 
-/// The hash is still that of the whole manifest, as results carry it.
+/// The gateway's copy of the manifest that the answering host has. The hash is of the whole, as results carry it.
 pub async fn manifest(State(gateway): Shared, Extension(caller): Extension<Caller>) -> Result<Response, ApiError> {
-    gateway.authority.clearance()?;
-    let (lane, own) = (caller.enter().await?, &gateway.manifest);
+    let (clearance, lane) = (gateway.authority.clearance()?, caller.enter().await?);
     let request = gateway.workers.request(Method::GET, routes::MANIFEST);
     let mut on_host: ManifestView = gateway.workers.ask(request, whole(""), DOCUMENT_MAX_BYTES).await?;
-    if on_host.hash != own.hash {
-        return Err(bad_evidence("the host has another manifest than the gateway"));
-    }
+    let accepted = clearance.accepted(&on_host.hash);
+    let own = &accepted.ok_or_else(|| bad_evidence("the host has another manifest than the gateway"))?.manifest;
     let is_shown = |name: &str| match &caller {
         Caller::Tenant(tenant) => tenant.org.allowance.profiles.iter().any(|allowed| split_probe(allowed).0 == name),
         Caller::Operator => true,

@@ -28,7 +28,12 @@ const HOST_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Gateway {
     /// `None` if the host did not say.
-    async fn list_at<T: DeserializeOwned>(&self, host: &str, route: &str, options: &impl Serialize) -> Option<T> {
+    pub(super) async fn list_at<T: DeserializeOwned>(
+        &self,
+        host: &str,
+        route: &str,
+        options: &impl Serialize,
+    ) -> Option<T> {
         let route = format!("{route}?{}", serde_urlencoded::to_string(options).ok()?);
         let request = self.workers.request(Method::GET, &route).header(HOST_HEADER, host);
         tokio::time::timeout(HOST_PATIENCE, self.workers.ask(request, whole(""), DOCUMENT_MAX_BYTES)).await.ok()?.ok()

@@ -6,9 +6,13 @@ mod conclusion;
 mod files;
 mod info;
 mod listings;
+mod live;
+mod manifests;
 mod metrics;
 mod operation;
+mod placement;
 mod reply;
+mod roots;
 mod settler;
 mod tenant;
 mod tracking;
@@ -34,12 +38,14 @@ use tokio::sync::watch;
 use crate::control_dir::tokens::Tokens;
 use crate::forwarding;
 use crate::forwarding::listen::Listener;
-use crate::ledger::{self, Ledger};
+use crate::ledger::{self, Database, Ledger};
+
+/// The pauses before each attempt to record what has already happened.
+const RECORD_PAUSES_MS: [u64; 4] = [0, 200, 1000, 3000];
 
 struct Gateway {
     config: GatewayConfig,
     development: bool,
-    manifest: Manifest,
     tokens: Watched<Tokens>,
     authority: clearance::Authority,
     workers: upstream::Workers,
@@ -70,10 +76,9 @@ pub async fn serve(config: &Config, manifest: Manifest, development: bool) -> an
         config: settings.clone(),
         development,
         tokens: Watched::new(config.tokens_file(), Tokens::load)?,
-        authority: clearance::Authority::new(config, &manifest, development)?,
+        authority: clearance::Authority::new(config, manifest, development)?,
         workers: upstream::Workers::new(config)?,
         ledger: tokio::task::spawn_blocking(move || Ledger::open(&location)).await.context("the ledger failed")??,
-        manifest,
         orgs: Mutex::default(),
         metrics: metrics::Metrics::default(),
         detached: watch::Sender::new(()),
@@ -81,9 +86,12 @@ pub async fn serve(config: &Config, manifest: Manifest, development: bool) -> an
     if let Err(closed) = gateway.authority.clearance() {
         tracing::warn!("{closed}");
     }
+    // The ledger logs its own failure, and the sandboxes' settler tries again.
+    let _ = gateway.authority.manifests.share(&gateway.ledger).await;
     let listener = Listener::bind(settings.listen, settings.tls_cert.as_deref().zip(settings.tls_key.as_deref()))?;
     let drain = Duration::from_secs(settings.drain_seconds);
     tokio::spawn(settler::settle_for_ever(gateway.clone()));
+    tokio::spawn(live::settler::settle_for_ever(gateway.clone()));
     listener.serve(router(gateway.clone()), drain, gateway.detached.closed()).await
 }
 
@@ -98,7 +106,9 @@ fn router(gateway: Arc<Gateway>) -> Router {
         .route(routes::MANIFEST, get(info::manifest))
         .route(routes::KEYS, get(info::keys))
         .route(routes::OPENAPI, get(async || axum::Json(protocol::wire::openapi())))
-        .route(routes::METRICS, get(info::metrics));
+        .route(routes::METRICS, get(info::metrics))
+        .merge(live::routes())
+        .merge(roots::routes());
     with_fallbacks(forwarding::with_file_routes(routes, files::serve))
         .layer(axum::middleware::from_fn_with_state(gateway.clone(), tenant::authenticate))
         .route(routes::READY, get(info::ready))
@@ -106,11 +116,31 @@ fn router(gateway: Arc<Gateway>) -> Router {
 }
 
 impl Gateway {
-    /// Runs `work` to its end, even if the caller goes away.
-    fn detach<T: Send + 'static>(
+    /// Writes what has already happened, and so tries more than once. `work` must be safe to repeat.
+    async fn record<T: Send + 'static>(
         &self,
-        work: impl Future<Output = T> + Send + 'static,
-    ) -> impl Future<Output = Result<T, ApiError>> + 'static {
+        org: &OrgId,
+        work: impl FnOnce(&mut dyn Database) -> anyhow::Result<T> + Clone + Send + 'static,
+    ) -> Result<T, ApiError> {
+        for pause in RECORD_PAUSES_MS {
+            if pause > 0 {
+                tokio::time::sleep(Duration::from_millis(pause)).await;
+            }
+            if let Ok(written) = self.ledger.write(org.clone(), work.clone()).await {
+                return Ok(written);
+            }
+        }
+        tracing::error!(%org, "what a host has done could not be recorded");
+        let message =
+            "the operation was dispatched, but the ledger could not record its end; send it again to collect it";
+        Err(ApiError::new(ErrorCode::LedgerUnavailable, message))
+    }
+
+    /// Runs `work` to its end, even if the caller goes away.
+    fn detach<T: Send + 'static, W: Future<Output = T> + Send + 'static>(
+        &self,
+        work: W,
+    ) -> impl Future<Output = Result<T, ApiError>> + use<T, W> {
         let held = self.detached.subscribe();
         let task = tokio::spawn(async move { (work.await, held).0 });
         async { task.await.map_err(|_| internal()) }

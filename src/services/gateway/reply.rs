@@ -64,6 +64,13 @@ impl Reply {
         }
     }
 
+    /// Waits until the reader of a stream has left.
+    pub async fn abandoned(&self) {
+        if let State::Streaming(lines) = &self.state {
+            lines.closed().await;
+        }
+    }
+
     /// Answers 200, with lines to follow.
     pub fn start_stream(&mut self) {
         let State::Waiting(head) = std::mem::replace(&mut self.state, State::Gone) else { return };

@@ -13,17 +13,17 @@ use super::clearance::Clearance;
 use super::conclusion::Conclusion;
 use super::tracking::{age_of, is_in_transit};
 use super::upstream::NoResult;
-use super::{Gateway, files};
+use super::{Gateway, files, live};
 use crate::ledger::{Event, Outcome, events, open};
 
-const PAUSE: Duration = Duration::from_secs(3);
-const HOST_PATIENCE: Duration = Duration::from_secs(10);
+pub const PAUSE: Duration = Duration::from_secs(3);
+pub const HOST_PATIENCE: Duration = Duration::from_secs(10);
 /// A dispatch that its host has not heard of by then will never arrive.
-const NEVER_ARRIVES: Duration = Duration::from_secs(300);
+pub const NEVER_ARRIVES: Duration = Duration::from_secs(300);
 /// How long past the latest possible end an operation is still asked for, since its host may be restarting.
 const AFTERMATH: Duration = Duration::from_secs(3600);
 
-enum Standing {
+pub enum Standing {
     Settled,
     Unfinished,
     /// Its host does not know it, and it may still be on its way.
@@ -40,16 +40,23 @@ struct Settler<'a> {
     by_host: BTreeMap<Option<String>, Vec<Event>>,
 }
 
+impl Gateway {
+    /// How long an operation with this deadline is looked after.
+    pub(super) fn watch_time(&self, timeout: Duration) -> Duration {
+        timeout + Duration::from_secs(self.config.queue_seconds) + AFTERMATH
+    }
+}
+
 pub async fn settle_for_ever(gateway: Arc<Gateway>) {
     let gateway = &*gateway;
-    let longest_ms = gateway.manifest.profiles.values().map(|profile| profile.limits.timeout_ms).max();
-    let queue = Duration::from_secs(gateway.config.queue_seconds);
-    let horizon = Duration::from_millis(longest_ms.unwrap_or(0)) + queue + AFTERMATH;
-    let (read_to, by_host) = Default::default();
+    let (horizon, read_to, by_host) = Default::default();
     let mut settler = Settler { gateway, started: Instant::now(), horizon, read_to, by_host };
     loop {
+        let longest_ms = gateway.authority.manifests.most(None, |limits| limits.timeout_ms);
+        settler.horizon = gateway.watch_time(Duration::from_millis(longest_ms));
         // The ledger logs its own failures, and the next round goes on from the same place.
         if let (Ok(()), Ok(clearance)) = (settler.read_on().await, gateway.authority.clearance()) {
+            let clearance = clearance.for_earlier();
             let mut by_host = std::mem::take(&mut settler.by_host);
             join_all(by_host.values_mut().map(|events| settler.ask_host(events, &clearance))).await;
             by_host.retain(|_, events| !events.is_empty());
@@ -102,14 +109,18 @@ impl Settler<'_> {
 }
 
 /// Deleting a run erases its results on the host, so the ledger must have their ends first.
-pub async fn settle_run(gateway: &Gateway, run: RunKey, clearance: &Clearance) -> Result<(), ApiError> {
+pub async fn settle_run(gateway: &Arc<Gateway>, run: RunKey, clearance: &Clearance) -> Result<(), ApiError> {
+    live::settler::settle_run(gateway, &run).await?;
     for event in gateway.ledger.read(move |ledger| open::of_run(ledger, &run)).await? {
-        if let Standing::Unfinished = settle(gateway, &event, clearance).await? {
-            let message = "an operation of this run is queued or running; wait for it, or cancel it";
-            return Err(ApiError::new(ErrorCode::RunBusy, message));
+        if let Standing::Unfinished = settle(gateway, &event, &clearance.for_earlier()).await? {
+            return Err(run_busy());
         }
     }
     Ok(())
+}
+
+pub fn run_busy() -> ApiError {
+    ApiError::new(ErrorCode::RunBusy, "an operation of this run is queued or running; wait for it, or cancel it")
 }
 
 async fn settle(gateway: &Gateway, event: &Event, clearance: &Clearance) -> Result<Standing, ApiError> {

@@ -19,6 +19,9 @@ use crate::forwarding::{self, BODY_TIMEOUT};
 const REQUESTS_PER_SLOT: usize = 4;
 /// A page of events is held in memory whole.
 const LISTINGS_AT_ONCE: usize = 2;
+const STREAMS_PER_SANDBOX: usize = 16;
+/// Enough for one sandbox to run as many commands as its host allows, and for a second reader of each.
+const STREAMS_MIN: usize = 256;
 
 pub struct Org {
     pub id: OrgId,
@@ -28,12 +31,27 @@ pub struct Org {
     pub cancels: Lane,
     pub listings: Lane,
     pub requests: Lane,
+    pub live: LiveLanes,
     /// The bytes of uploads that no measurement has counted yet.
     pub uploading: AtomicU64,
     /// The bytes of all uploads so far, by which one in progress sees those that finished meanwhile.
     pub uploaded: AtomicU64,
     /// When its store was last measured again because it seemed full.
     pub remeasured: Mutex<Option<Instant>>,
+}
+
+/// What may wait for a program has a lane of its own, so that it keeps nothing else out.
+pub struct LiveLanes {
+    pub opens: Lane,
+    /// Commands whose bodies are in memory.
+    pub arrivals: Lane,
+    pub streams: Lane,
+    pub inputs: Lane,
+    pub controls: Lane,
+    pub looks: Lane,
+    pub closes: Lane,
+    /// When its sandboxes were last looked at because there seemed to be too many.
+    pub recounted: Mutex<Option<Instant>>,
 }
 
 /// Bounds one kind of request. Further ones wait for a while.
@@ -50,7 +68,11 @@ impl Org {
     fn new(id: OrgId, allowance: Allowance) -> Self {
         let lane = |width| Lane(Semaphore::new(width).into());
         let slots = allowance.max_concurrent;
+        let streams = STREAMS_MIN.max(allowance.max_live * STREAMS_PER_SANDBOX);
+        let [opens, arrivals, controls, looks, closes] = [slots * REQUESTS_PER_SLOT; 5].map(lane);
+        let [streams, inputs] = [streams; 2].map(lane);
         Self {
+            live: LiveLanes { opens, arrivals, streams, inputs, controls, looks, closes, recounted: Mutex::default() },
             id,
             allowance,
             operations: Semaphore::new(slots).into(),

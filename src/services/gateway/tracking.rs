@@ -1,5 +1,6 @@
 //! The routes about operations that were already sent: cancel, progress and the run's events.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -19,7 +20,7 @@ use super::conclusion::{as_recorded, bad_evidence};
 use super::reply::paced;
 use super::tenant::Tenant;
 use super::upstream::NoResult;
-use super::{Gateway, Shared};
+use super::{Gateway, Shared, live};
 use crate::forwarding::{BODY_TIMEOUT, SMALL_BODY_MAX_BYTES};
 use crate::ledger::{Database, Event, EventType, events};
 
@@ -37,8 +38,7 @@ const DETAILS_MAX_BYTES: usize = 64 << 20;
 
 impl Gateway {
     pub(super) fn result_max_bytes(&self) -> usize {
-        let inline = self.manifest.profiles.values().map(|profile| profile.limits.stdio_max_bytes).max();
-        inline.unwrap_or(0) as usize * ESCAPE_BYTES + DETAILS_MAX_BYTES
+        self.authority.manifests.most(None, |limits| limits.stdio_max_bytes) as usize * ESCAPE_BYTES + DETAILS_MAX_BYTES
     }
 
     pub(super) fn request_for_copy(&self, event: &Event) -> http::request::Builder {
@@ -137,17 +137,20 @@ pub async fn progress(State(gateway): Shared, tenant: Tenant, params: Params) ->
 }
 
 /// A result is shown only if it is the very one that the ledger recorded.
-async fn status_of(gateway: &Gateway, key: &OpKey) -> Result<Json<OpStatus>, ApiError> {
-    let clearance = gateway.authority.clearance()?;
+async fn status_of(gateway: &Arc<Gateway>, key: &OpKey) -> Result<Json<OpStatus>, ApiError> {
+    let clearance = gateway.authority.clearance()?.for_earlier();
     let status = |state, result| Ok(Json(OpStatus { id: key.id.clone(), state, result }));
     let unknown = || ApiError::new(ErrorCode::NotFound, "this run has no such operation");
     for _ in 0..RECORDING_POLLS.0 {
         let event = gateway.latest(key).await?.ok_or_else(unknown)?;
-        let is_requested = event.outcome.kind == EventType::Requested;
+        let is_requested = matches!(event.outcome.kind, EventType::Requested | EventType::Opened);
         if !is_requested && event.outcome.evidence.is_none() && !event.outcome.is_open() {
             return status(OpState::Finished, None);
         }
-        match (gateway.copy_of(&event).await?, &event.outcome.evidence) {
+        match (gateway.copy_of(&event).await?, event.outcome.evidence.as_ref().filter(|_| !is_requested)) {
+            (Some((_, Some(_))), None) if event.subject.is_sandbox() => {
+                live::settler::settle(gateway, key, false).await?;
+            }
             (Some((_, Some(raw))), Some(evidence)) => {
                 clearance.verify(&raw, Expected::default()).map_err(|why| bad_evidence(&why.to_string()))?;
                 let is_recorded = verify::signed_part(&raw) == *evidence;

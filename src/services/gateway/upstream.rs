@@ -1,14 +1,16 @@
 //! The way to the workers, and what may be repeated of their refusals.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context;
 use client::transport::{Body, Endpoint, Transport, TransportError, read_whole, whole};
 use config::Config;
 use config::files;
+use futures_util::future::join_all;
 use http::{Method, Response, StatusCode};
 use protocol::routes;
-use protocol::wire::{ApiError, ErrorBody, ErrorCode, RunKey, check_id};
+use protocol::wire::{ApiError, Digest, ErrorBody, ErrorCode, RunKey, check_id};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
@@ -17,6 +19,9 @@ use crate::forwarding::{self, ANSWER_TIMEOUT, HOST_HEADER, RUN_HEADER, SMALL_BOD
 
 const MESSAGE_MAX_CHARS: usize = 400;
 const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The made-up runs that are placed together when hosts are looked for.
+const PROBES_AT_ONCE: usize = 32;
+const PROBES_MAX: usize = 16_384;
 
 /// No result came.
 #[derive(Clone, Debug)]
@@ -64,6 +69,11 @@ impl NoResult {
         Self::new(ErrorCode::ResultExpired, message, true)
     }
 
+    /// Whether the host says that it has nothing more of this.
+    pub fn is_gone(&self) -> bool {
+        matches!(self.error.code, ErrorCode::NotFound | ErrorCode::ResultExpired | ErrorCode::SandboxEnded)
+    }
+
     /// What a tenant is told of a worker's error. A message that may describe the host is replaced.
     pub fn from_worker(error: &ApiError) -> Self {
         let code = error.code.clone();
@@ -75,6 +85,10 @@ impl NoResult {
             | ErrorCode::RunBusy
             | ErrorCode::TooLarge
             | ErrorCode::StoreFull
+            | ErrorCode::Forbidden
+            | ErrorCode::OrgLimit
+            | ErrorCode::SandboxEnded
+            | ErrorCode::CommandEnded
             | ErrorCode::CutoverMissing => {
                 let field = error.field.as_deref().map(sanitised);
                 Self { error: ApiError { field, ..ApiError::new(code, sanitised(&error.message)) }, dispatched: false }
@@ -153,7 +167,41 @@ impl Workers {
 
     /// The host that the balancer gives a new run to.
     pub async fn propose_host(&self, run: &RunKey) -> Result<String, NoResult> {
-        let request = self.request_at(Method::GET, routes::HOST, run, None);
+        self.host_by_hash(format!("{}/{}", run.org, run.run)).await
+    }
+
+    /// The same among `hosts`. If it gives the run to none of them, the first, which may be draining or away.
+    pub async fn propose_among(&self, run: &RunKey, hosts: &[String]) -> Option<String> {
+        let first = hosts.first()?;
+        let probes = (0..PROBES_AT_ONCE)
+            .map(|number| self.host_by_hash(Digest::of(format!("{number}/{}", run.run)).to_string()));
+        let proposed = join_all(probes).await.into_iter().flatten().find(|host| hosts.contains(host));
+        Some(proposed.unwrap_or_else(|| first.clone()))
+    }
+
+    /// The hosts that take new runs. Only the balancer has their list, so it is asked to place made-up runs, until as
+    /// many rounds as there are hosts have found no other.
+    pub async fn discover_hosts(&self) -> Result<BTreeSet<String>, NoResult> {
+        let (mut hosts, mut idle_rounds) = (BTreeSet::new(), 0);
+        for start in (0..PROBES_MAX).step_by(PROBES_AT_ONCE) {
+            // Spread out, since HAProxy's default hash keeps similar names together.
+            let probes = (start..start + PROBES_AT_ONCE)
+                .map(|number| self.host_by_hash(Digest::of(number.to_string()).to_string()));
+            let (known, answers) = (hosts.len(), join_all(probes).await);
+            hosts.extend(answers.iter().flatten().cloned());
+            if let Some(refusal) = answers.into_iter().find_map(Result::err).filter(|_| hosts.is_empty()) {
+                return Err(refusal);
+            }
+            idle_rounds = if hosts.len() > known { 0 } else { idle_rounds + 1 };
+            if idle_rounds >= hosts.len() {
+                break;
+            }
+        }
+        Ok(hosts)
+    }
+
+    async fn host_by_hash(&self, key: String) -> Result<String, NoResult> {
+        let request = self.request(Method::GET, routes::HOST).header(RUN_HEADER, key);
         let response = self.exchange(request, whole(""), PLACEMENT_TIMEOUT).await.map_err(|_| NoResult::unreached())?;
         match response.status() {
             StatusCode::NO_CONTENT => {

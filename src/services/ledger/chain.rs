@@ -87,9 +87,9 @@ fn linked(row: &Row, org: &OrgId, seq: i64, previous: Option<&Digest>) -> anyhow
     let hash = Digest::of(row.text(4)?);
     ensure!(hash.as_str() == row.text(3)?, "it was edited: its hash does not match");
     let event = Event::from_stored(row.text(4)?).context("it is not an event")?;
-    let subject = &event.subject;
+    let (subject, name) = (&event.subject, event.filed_name());
     let filed = (org, seq, row.text(1)?, row.text(2)?);
-    let written = (&subject.org_id, event.seq, subject.run_id.as_str(), subject.id.as_str());
+    let written = (&subject.org_id, event.seq, subject.run_id.as_str(), name.as_str());
     ensure!(filed == written, "it was edited: it is filed under other ids than its own");
     ensure!(event.previous.as_ref() == previous, "it does not follow the event before it, which was edited");
     Ok((event, hash))

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
 use protocol::wire::OrgId;
@@ -22,6 +23,15 @@ pub enum Param<'a> {
 pub enum Cell {
     Int(i64),
     Text(String),
+}
+
+/// A time as a column holds it.
+pub fn micros(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64
+}
+
+pub fn time_of(micros: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(micros.max(0).unsigned_abs())
 }
 
 pub struct Row(pub Vec<Cell>);
@@ -49,6 +59,8 @@ pub trait Database {
     fn script(&mut self, sql: &str) -> anyhow::Result<()>;
     /// Starts a transaction in which no other process writes for these orgs.
     fn begin(&mut self, orgs: &[&OrgId]) -> anyhow::Result<()>;
+    /// Runs [`LIVE_SCHEMA`], unless that was done before.
+    fn add_live_schema(&mut self) -> anyhow::Result<()>;
 }
 
 /// Where a ledger is kept.
@@ -68,6 +80,7 @@ impl Location {
             };
             let rows = database.query("SELECT version FROM ledger_format", &[]).context("it holds no ledger")?;
             match rows.first().context("it has no version")?.int(0)? {
+                LEDGER_VERSION if create => database.add_live_schema().map(|()| database),
                 LEDGER_VERSION => Ok(database),
                 other => bail!("it has version {other}, and this build reads version {LEDGER_VERSION}"),
             }
@@ -102,3 +115,17 @@ pub fn schema() -> String {
          CREATE TABLE stores (org TEXT PRIMARY KEY, bytes BIGINT NOT NULL);"
     )
 }
+
+/// More working state. It is added to any ledger that lacks the table `sandboxes`, and changes nothing that is there.
+pub const LIVE_SCHEMA: &str = "
+    CREATE TABLE sandboxes (
+        org TEXT NOT NULL, run TEXT NOT NULL, id TEXT NOT NULL, host TEXT NOT NULL, open_until_us BIGINT NOT NULL,
+        unbroken BIGINT NOT NULL DEFAULT 0, highest BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (org, run, id));
+    CREATE INDEX open_sandboxes ON sandboxes (org, open_until_us) WHERE open_until_us > 0;
+    CREATE TABLE holdings (
+        org TEXT NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, host TEXT NOT NULL,
+        bytes BIGINT NOT NULL, seen_us BIGINT NOT NULL, PRIMARY KEY (org, kind, name, host));
+    CREATE TABLE loose_runs (
+        org TEXT NOT NULL, run TEXT NOT NULL, staged_for TEXT NOT NULL DEFAULT '',
+        expire_seconds BIGINT NOT NULL DEFAULT 0, lease_us BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (org, run));
+    CREATE TABLE manifests (hash TEXT PRIMARY KEY, body TEXT NOT NULL, in_force_us BIGINT NOT NULL);";

@@ -11,6 +11,12 @@ pub const EVENT_VERSION: u32 = 1;
 pub enum EventType {
     #[serde(rename = "sandbox_capability.requested")]
     Requested,
+    /// A live sandbox's verified opening.
+    #[serde(rename = "sandbox_capability.opened")]
+    Opened,
+    /// The verified receipt of one of its commands.
+    #[serde(rename = "sandbox_capability.receipt")]
+    Receipt,
     #[serde(rename = "sandbox_capability.completed")]
     Completed,
     #[serde(rename = "sandbox_capability.blocked")]
@@ -35,6 +41,8 @@ impl EventType {
     pub fn short_name(self) -> &'static str {
         match self {
             Self::Requested => "requested",
+            Self::Opened => "opened",
+            Self::Receipt => "receipt",
             Self::Completed => "completed",
             Self::Blocked => "blocked",
             Self::Cancelled => "cancelled",
@@ -63,6 +71,10 @@ impl Subject {
     pub fn key(&self) -> OpKey {
         OpKey::new(RunKey::new(self.org_id.clone(), self.run_id.clone()), self.id.clone())
     }
+
+    pub fn is_sandbox(&self) -> bool {
+        self.op == "open_sandbox"
+    }
 }
 
 /// What became of it.
@@ -88,7 +100,7 @@ impl Outcome {
     /// Whether the operation may have run, with no word yet of how it ended.
     pub fn is_open(&self) -> bool {
         let is_lost = matches!(self.code, Some(ErrorCode::WorkerUnavailable | ErrorCode::ResultExpired));
-        self.kind == EventType::Requested || (self.dispatched && is_lost)
+        matches!(self.kind, EventType::Requested | EventType::Opened) || (self.dispatched && is_lost)
     }
 }
 
@@ -113,6 +125,21 @@ impl Event {
     pub fn from_stored(body: &str) -> anyhow::Result<Self> {
         files::from_json(body, EVENT_VERSION)
     }
+
+    /// What its row is found by. Receipts stand apart, so that an operation's latest event says how it stands.
+    pub fn filed_name(&self) -> String {
+        match &self.outcome.evidence {
+            Some(receipt) if self.outcome.kind == EventType::Receipt => {
+                receipt_name(&self.subject.id, receipt["seq"].as_u64().unwrap_or(0))
+            }
+            _ => self.subject.id.to_string(),
+        }
+    }
+}
+
+/// No id holds a slash.
+pub fn receipt_name(sandbox: &OpId, seq: u64) -> String {
+    format!("{sandbox}/{seq}")
 }
 
 /// An event as it is shown: with the hash of its RFC 8785 form, which is also how it is stored.

@@ -3,12 +3,13 @@
 use std::time::SystemTime;
 
 use anyhow::Context;
-use protocol::wire::{Digest, OpId, OpKey, OrgId, RunId, RunKey, canonical_json};
+use protocol::wire::{Digest, ErrorCode, OpId, OpKey, OrgId, RunId, RunKey, canonical_json};
 
 use super::database::Param::{Int, Text};
 use super::database::{Database, Row};
 use super::event::{EVENT_VERSION, Entry, Event, EventType, Outcome, Subject};
-use super::runs;
+use super::placement::{self, Needs, Obstacle};
+use super::{runs, sandboxes};
 
 fn entries(rows: &[Row]) -> anyhow::Result<Vec<Entry>> {
     let entry = |row: &Row| {
@@ -61,9 +62,18 @@ pub fn list(
 
 /// The latest `limit` events of one operation, newest first.
 pub fn of_operation(database: &mut dyn Database, key: &OpKey, limit: i64) -> anyhow::Result<Vec<Entry>> {
+    filed_as(database, &key.run, key.id.as_str(), limit)
+}
+
+pub(super) fn filed_as(
+    database: &mut dyn Database,
+    run: &RunKey,
+    name: &str,
+    limit: i64,
+) -> anyhow::Result<Vec<Entry>> {
     let sql = "SELECT hash, body FROM events WHERE org = $1 AND op_id = $2 AND run >= $3 AND run <= $3
                ORDER BY run DESC, seq DESC LIMIT $4";
-    let params = [Text(key.run.org.as_str()), Text(key.id.as_str()), Text(key.run.run.as_str()), Int(limit)];
+    let params = [Text(run.org.as_str()), Text(name), Text(run.run.as_str()), Int(limit)];
     entries(&database.query(sql, &params)?)
 }
 
@@ -78,30 +88,31 @@ pub fn runs_with(database: &mut dyn Database, org: &OrgId, id: &OpId, limit: i64
     rows.iter().map(|row| Ok(row.text(0)?.parse()?)).collect()
 }
 
-fn append(database: &mut dyn Database, subject: Subject, host: Option<String>, outcome: Outcome) -> anyhow::Result<()> {
+pub(super) fn append(
+    database: &mut dyn Database,
+    subject: Subject,
+    host: Option<String>,
+    outcome: Outcome,
+) -> anyhow::Result<()> {
     let (last, previous) = head(database, &subject.org_id)?.unzip();
     let at = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
     let seq = last.unwrap_or(0) + 1;
     let event = Event { schema_version: EVENT_VERSION, seq, previous, at, host, subject, outcome };
     let body = String::from_utf8(canonical_json(&event))?;
-    let Subject { org_id, run_id, id, .. } = &event.subject;
+    let (Subject { org_id, run_id, .. }, id) = (&event.subject, event.filed_name());
     let hash = Digest::of(&body);
     let sql = "INSERT INTO events (org, seq, run, op_id, hash, body) VALUES ($1, $2, $3, $4, $5, $6)";
     let [org, run, op, hash] = [org_id.as_str(), run_id.as_str(), id.as_str(), hash.as_str()].map(Text);
     database.query(sql, &[org, Int(seq), run, op, hash, Text(&body)]).map(drop)
 }
 
-/// Each source is looked up while every other write waits.
-pub const SOURCES_MAX: usize = 64;
-
 /// A gateway's wish to dispatch.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub subject: Subject,
-    /// The other runs that it takes inputs from.
-    pub sources: Vec<RunId>,
-    /// Where to place the run, if neither it nor a source has a host.
-    pub proposed_host: Option<String>,
+    pub needs: Needs,
+    /// If it opens a live sandbox.
+    pub place: Option<sandboxes::Place>,
     /// How full the org's store may be, if the operation can add to it.
     pub store_max_bytes: Option<u64>,
 }
@@ -112,11 +123,9 @@ pub enum Begun {
     Go(String),
     /// The id was dispatched before, and this is its latest event.
     Repeat(Box<Event>),
-    /// The run needs a `proposed_host`.
-    Unplaced,
-    /// This source lives on another host than the run.
-    Apart(RunId),
+    Hindered(Obstacle),
     StoreFull,
+    TooManyOpen,
 }
 
 fn dispatched_before(database: &mut dyn Database, subject: &Subject) -> anyhow::Result<Option<Box<Event>>> {
@@ -133,18 +142,17 @@ pub fn begin(database: &mut dyn Database, request: Request) -> anyhow::Result<Be
     {
         return Ok(Begun::StoreFull);
     }
-    let placed = runs::host_of(database, &run)?;
-    let mut host = placed.clone();
-    for source in request.sources {
-        let there = runs::host_of(database, &RunKey::new(run.org.clone(), source.clone()))?;
-        if host.is_some() && there.is_some() && host != there {
-            return Ok(Begun::Apart(source));
-        }
-        host = host.or(there);
+    if let Some(place) = request.place
+        && sandboxes::count_open(database, &run.org)? >= place.max_live
+    {
+        return Ok(Begun::TooManyOpen);
     }
-    let Some(host) = host.or(request.proposed_host) else { return Ok(Begun::Unplaced) };
-    if placed.is_none() {
-        runs::insert(database, &run, &host)?;
+    let host = match placement::settle(database, &run, request.needs)? {
+        Ok(host) => host,
+        Err(obstacle) => return Ok(Begun::Hindered(obstacle)),
+    };
+    if let Some(place) = request.place {
+        sandboxes::take_place(database, &request.subject.key(), &host, place)?;
     }
     append(database, request.subject, Some(host.clone()), Outcome::REQUESTED)?;
     Ok(Begun::Go(host))
@@ -166,7 +174,17 @@ pub fn finish(database: &mut dyn Database, subject: Subject, outcome: Outcome) -
     let knows_more = last.outcome.is_open() && outcome.dispatched && !outcome.is_open();
     if last.subject.dispatch_hash != subject.dispatch_hash {
         return Ok(outcome);
-    } else if last.outcome.kind != EventType::Requested && !knows_more {
+    }
+    let is_gone = outcome.code == Some(ErrorCode::ResultExpired);
+    let follows = match last.outcome.kind {
+        EventType::Requested => true,
+        EventType::Opened => knows_more || is_gone,
+        _ => knows_more,
+    };
+    if subject.is_sandbox() && (is_gone || (follows && !outcome.is_open())) {
+        sandboxes::give_up_place(database, &subject.key())?;
+    }
+    if !follows {
         return Ok(last.outcome);
     }
     append(database, subject, last.host, outcome.clone()).map(|()| outcome)

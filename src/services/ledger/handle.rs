@@ -58,6 +58,14 @@ impl Ledger {
         submit(&self.writer, Some(org), work).await
     }
 
+    /// The same for what belongs to no org. An org of this name would only share the lock.
+    pub async fn write_shared<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut dyn Database) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        self.write("gateways".parse().map_err(|_| Unavailable)?, work).await
+    }
+
     pub async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut dyn Database) -> anyhow::Result<T> + Send + 'static,

@@ -4,18 +4,24 @@ pub mod chain;
 mod database;
 mod event;
 pub mod events;
+pub mod evidence;
 mod handle;
+pub mod holdings;
+pub mod loose;
+pub mod manifests;
 pub mod open;
+pub mod placement;
 mod postgres;
 mod postgres_server;
 pub mod runs;
+pub mod sandboxes;
 mod sqlite;
 #[cfg(test)]
 mod tests;
 
 use config::files::read_text;
 use config::{GatewayConfig, credential};
-pub use database::{Database, Location};
+pub use database::{Database, Location, micros};
 pub use event::{Entry, Event, EventType, Outcome, Subject};
 pub use handle::Ledger;
 

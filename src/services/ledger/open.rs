@@ -57,9 +57,10 @@ pub fn of_run(database: &mut dyn Database, run: &RunKey) -> anyhow::Result<Vec<E
     Ok(open_among(&database.query(sql, &[Text(run.org.as_str()), Text(run.run.as_str()), Int(PAGE_EVENTS)])?))
 }
 
-/// One whose host has already said that it has no result is left out.
+/// One whose host has already said that it has no result is left out. So are live sandboxes, which have a table.
 fn open_among(rows: &[Row]) -> Vec<Event> {
     let events = rows.iter().filter_map(|row| Event::from_stored(row.text(0).ok()?).ok());
+    let events = events.filter(|event| !event.subject.is_sandbox());
     events.filter(|event| event.outcome.is_open() && event.outcome.code != Some(ErrorCode::ResultExpired)).collect()
 }
 

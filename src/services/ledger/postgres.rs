@@ -12,7 +12,7 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, NoTls, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::database::{Cell, Database, Param, Row, schema};
+use super::database::{Cell, Database, LIVE_SCHEMA, Param, Row, schema};
 use super::postgres_server::Server;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -56,17 +56,18 @@ impl Postgres {
         let mut database = Self { client, statements: HashMap::new(), runtime };
         database.script(SESSION)?;
         if create {
-            database.create()?;
+            database.create("ledger_format", &(schema() + APPEND_ONLY))?;
         }
         Ok(database)
     }
 
-    fn create(&mut self) -> anyhow::Result<()> {
+    /// Runs `script` unless `table` is there.
+    fn create(&mut self, table: &str, script: &str) -> anyhow::Result<()> {
         self.script(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", lock_key("")))?;
         let exists = "SELECT count(*) FROM pg_tables
-                      WHERE tablename = 'ledger_format' AND schemaname = ANY (current_schemas(false))";
-        if self.query(exists, &[])?.first().context("no count")?.int(0)? == 0 {
-            self.script(&(schema() + APPEND_ONLY))?;
+                      WHERE tablename = $1 AND schemaname = ANY (current_schemas(false))";
+        if self.query(exists, &[Param::Text(table)])?.first().context("no count")?.int(0)? == 0 {
+            self.script(script)?;
         }
         self.script("COMMIT")
     }
@@ -100,6 +101,10 @@ impl Database for Postgres {
 
     fn script(&mut self, sql: &str) -> anyhow::Result<()> {
         wait(&self.runtime, self.client.batch_execute(sql))
+    }
+
+    fn add_live_schema(&mut self) -> anyhow::Result<()> {
+        self.create("sandboxes", LIVE_SCHEMA)
     }
 
     fn begin(&mut self, orgs: &[&OrgId]) -> anyhow::Result<()> {

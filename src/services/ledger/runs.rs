@@ -4,6 +4,7 @@ use protocol::wire::{OrgId, RunKey};
 
 use super::database::Database;
 use super::database::Param::{Int, Text};
+use super::holdings;
 
 pub fn host_of(database: &mut dyn Database, run: &RunKey) -> anyhow::Result<Option<String>> {
     let sql = "SELECT host FROM runs WHERE org = $1 AND run = $2";
@@ -22,17 +23,10 @@ pub fn insert(database: &mut dyn Database, run: &RunKey, host: &str) -> anyhow::
     database.query(sql, &[run.org.as_str(), run.run.as_str(), host].map(Text)).map(drop)
 }
 
-/// The run's host: `proposed`, unless another gateway was first.
-pub fn place(database: &mut dyn Database, run: &RunKey, proposed: String) -> anyhow::Result<String> {
-    match host_of(database, run)? {
-        Some(host) => Ok(host),
-        None => insert(database, run, &proposed).map(|()| proposed),
-    }
-}
-
 pub fn stored_bytes(database: &mut dyn Database, org: &OrgId) -> anyhow::Result<u64> {
     let rows = database.query("SELECT bytes FROM stores WHERE org = $1", &[Text(org.as_str())])?;
-    Ok(rows.first().map(|row| row.int(0)).transpose()?.unwrap_or(0).try_into().unwrap_or(0))
+    let in_runs = rows.first().map_or(Ok(0), |row| row.int(0))?;
+    Ok((in_runs + holdings::bytes(database, org)?).try_into().unwrap_or(0))
 }
 
 fn add_stored(database: &mut dyn Database, org: &OrgId, change: i64) -> anyhow::Result<()> {
@@ -68,7 +62,7 @@ pub fn with_files(database: &mut dyn Database, org: &OrgId) -> anyhow::Result<Ve
     measured.collect()
 }
 
-/// Forgets the runs of a host that is gone for good, and returns how many there were.
+/// Forgets all that a host held, as it is gone for good, and returns how many runs that was.
 pub fn release_host(database: &mut dyn Database, host: &str) -> anyhow::Result<i64> {
     let mut released = 0;
     for row in database.query("SELECT DISTINCT org FROM runs WHERE host = $1", &[Text(host)])? {
@@ -80,8 +74,12 @@ pub fn release_host(database: &mut dyn Database, host: &str) -> anyhow::Result<i
             released += totals.int(0)?;
             add_stored(database, &org, -totals.int(1)?)?;
         }
+        database.query("UPDATE sandboxes SET open_until_us = 0 WHERE org = $1 AND host = $2", &params)?;
+        let sql =
+            "DELETE FROM loose_runs WHERE org = $1 AND run IN (SELECT run FROM runs WHERE org = $1 AND host = $2)";
+        database.query(sql, &params)?;
         database.query("DELETE FROM runs WHERE org = $1 AND host = $2", &params)?;
         database.script("COMMIT")?;
     }
-    Ok(released)
+    database.query("DELETE FROM holdings WHERE host = $1", &[Text(host)]).map(|_| released)
 }

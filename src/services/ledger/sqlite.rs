@@ -10,7 +10,7 @@ use protocol::wire::OrgId;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 
-use super::database::{Cell, Database, Param, Row, schema};
+use super::database::{Cell, Database, LIVE_SCHEMA, Param, Row, schema};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const APPEND_ONLY: &str = "
@@ -70,6 +70,14 @@ impl Database for Sqlite {
 
     fn script(&mut self, sql: &str) -> anyhow::Result<()> {
         Ok(self.connection.execute_batch(sql)?)
+    }
+
+    fn add_live_schema(&mut self) -> anyhow::Result<()> {
+        self.script("BEGIN IMMEDIATE")?;
+        if self.query("SELECT name FROM sqlite_master WHERE name = 'sandboxes'", &[])?.is_empty() {
+            self.script(LIVE_SCHEMA)?;
+        }
+        self.script("COMMIT")
     }
 
     fn begin(&mut self, _: &[&OrgId]) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@ use protocol::wire::{Digest, ErrorCode};
 
 use super::events::{Begun, Request};
 use super::handle::Unavailable;
+use super::placement::{Needs, Obstacle};
 use super::*;
 
 fn open() -> (tempfile::TempDir, Box<dyn Database>) {
@@ -27,7 +28,8 @@ fn request(run: &str, id: &str, host: Option<&str>) -> Request {
         token_id: "t".into(),
         development: false,
     };
-    Request { subject, sources: Vec::new(), proposed_host: host.map(Into::into), store_max_bytes: Some(100) }
+    let needs = Needs { proposed_host: host.map(Into::into), ..Needs::default() };
+    Request { subject, needs, place: None, store_max_bytes: Some(100) }
 }
 
 fn failure(code: ErrorCode, dispatched: bool) -> Outcome {
@@ -117,15 +119,37 @@ fn open_operations_are_found_and_a_stale_one_is_not_settled() {
 fn a_run_keeps_its_host_and_a_new_one_joins_its_source() {
     let (_folder, mut database) = open();
     let mut begin = |run, id, host, source: Option<&str>| {
-        let sources = source.map(|source| source.parse().unwrap()).into_iter().collect();
-        events::begin(&mut *database, Request { sources, ..request(run, id, host) }).unwrap()
+        let mut request = request(run, id, host);
+        request.needs.sources.extend(source.map(|source| source.parse().unwrap()));
+        events::begin(&mut *database, request).unwrap()
     };
-    assert_eq!(begin("one", "1", None, None), Begun::Unplaced);
+    assert_eq!(begin("one", "1", None, None), Begun::Hindered(Obstacle::Unplaced));
     assert_eq!(begin("one", "1", Some("a"), None), Begun::Go("a".into()));
     assert_eq!(begin("one", "2", Some("b"), None), Begun::Go("a".into()));
     assert_eq!(begin("two", "1", Some("b"), Some("one")), Begun::Go("a".into()));
     assert_eq!(begin("far", "1", Some("b"), None), Begun::Go("b".into()));
-    assert_eq!(begin("far", "2", None, Some("one")), Begun::Apart("one".parse().unwrap()));
+    assert_eq!(begin("far", "2", None, Some("one")), Begun::Hindered(Obstacle::Apart("the run one".into())));
+}
+
+#[test]
+fn a_run_with_uploads_alone_is_moved_by_one_gateway_and_never_once_it_is_a_source() {
+    let (_folder, mut database) = open();
+    let database = &mut *database;
+    let run = |name| request(name, "op", None).subject.key().run;
+    let beside = |source: &str| Needs { sources: vec![source.parse().unwrap()], ..Needs::default() };
+    for (name, host) in [("shared", "a"), ("own", "b"), ("other", "b")] {
+        loose::place(database, &run(name), host).unwrap();
+    }
+    let Err(Obstacle::Elsewhere(moving)) = placement::settle(database, &run("own"), beside("shared")).unwrap() else {
+        panic!("the run stays");
+    };
+    assert_eq!(placement::settle(database, &run("own"), Needs::default()).unwrap(), Err(Obstacle::Moving));
+    assert_eq!(placement::settle(database, &run("new"), beside("own")).unwrap(), Err(Obstacle::Moving));
+    assert!(moving.clone().end(database, true).unwrap());
+    assert!(!moving.end(database, true).unwrap());
+    assert_eq!(placement::settle(database, &run("own"), beside("shared")).unwrap(), Ok("a".into()));
+    let apart = Obstacle::Apart("the run other".into());
+    assert_eq!(placement::settle(database, &run("shared"), beside("other")).unwrap(), Err(apart));
 }
 
 #[test]
@@ -133,7 +157,7 @@ fn a_late_measurement_does_not_undo_a_newer_one() {
     let (_folder, mut database) = open();
     let database = &mut *database;
     let run = request("r", "op", None).subject.key().run;
-    runs::place(database, &run, "a".into()).unwrap();
+    loose::place(database, &run, "a").unwrap();
     runs::set_usage(database, &run, 100, 20).unwrap();
     runs::set_usage(database, &run, 0, 10).unwrap();
     assert_eq!(events::begin(database, request("r", "op", None)).unwrap(), Begun::StoreFull);

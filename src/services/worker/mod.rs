@@ -1,12 +1,14 @@
 //! Puts the supervisor's routes on TCP. It checks the token, validates, bounds size and time, and forwards.
 //! It has no privileges and starts no process.
 
+mod live;
 mod supervisor;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
@@ -23,7 +25,7 @@ use protocol::wire::{
 };
 use serde_json::json;
 use server::{Params, read_body, read_body_within, wants_stream, with_fallbacks};
-use supervisor::{Identity, Supervisor};
+use supervisor::Supervisor;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::control_dir::tokens;
@@ -65,6 +67,7 @@ pub async fn serve(config: &Config) -> anyhow::Result<()> {
 fn router(worker: Arc<Worker>) -> Router {
     let routes = Router::new()
         .route(routes::OPS, post(dispatch).get(fixed_route))
+        .route(routes::SANDBOXES, post(dispatch))
         .route(routes::CANCEL, post(cancel))
         .route(routes::PROGRESS, get(operation))
         .route(routes::HEALTH, get(health))
@@ -72,7 +75,7 @@ fn router(worker: Arc<Worker>) -> Router {
     let routes = [routes::RUNS, routes::MANIFEST, routes::KEYS, routes::OPENAPI, routes::METRICS]
         .into_iter()
         .fold(routes, |routes, route| routes.route(route, get(fixed_route)));
-    with_fallbacks(forwarding::with_file_routes(routes, files))
+    with_fallbacks(forwarding::with_file_routes(live::with_routes(routes), files))
         .layer(middleware::from_fn_with_state(worker.clone(), guard))
         .route(routes::READY, get(ready))
         .with_state(worker)
@@ -94,32 +97,25 @@ async fn guard(State(worker): Shared, request: Request, next: Next) -> Response 
 }
 
 async fn dispatch(State(worker): Shared, request: Request) -> Result<Response, ApiError> {
-    let ((head, body), mut shares) = (request.into_parts(), None::<OwnedSemaphorePermit>);
-    let reserve = |bytes: usize| {
-        let busy = |_| ApiError::new(ErrorCode::AtCapacity, "too many dispatches are arriving (maxRequestBytes)");
-        let share = worker.request_bytes.clone().try_acquire_many_owned(bytes as u32).map_err(busy)?;
-        match &mut shares {
-            Some(held) => held.merge(share),
-            None => shares = Some(share),
-        }
-        Ok(())
-    };
-    let body = read_body_within(body, BODY_MAX_BYTES, BODY_TIMEOUT, reserve).await?;
-    let timeout_ms = forwarding::parse_dispatch(&body)?.dispatch.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS);
+    let (head, body) = request.into_parts();
+    let (route, body) = (head.uri.path(), worker.read_large_body(body).await?);
+    let timeout_ms = forwarding::parse_dispatch(&body, route)?.dispatch.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS);
     check_records(&worker, &head.headers).await?;
-    let request = worker.supervisor.request(Method::POST, routes::OPS);
+    let request = worker.supervisor.request(Method::POST, route);
     let request = request.header(header::CONTENT_TYPE, JSON).header(header::ACCEPT, accepted(&head.headers));
-    let body = whole(server::holding(body, shares));
-    Ok(relay(worker.supervisor.send(request, body, Duration::from_millis(timeout_ms) + QUEUE_ALLOWANCE).await?, ()))
+    let patience = Duration::from_millis(timeout_ms) + QUEUE_ALLOWANCE;
+    Ok(relay(worker.supervisor.send(request, whole(body), patience).await?, ()))
 }
 
 /// Keeps a gateway's operation from running where that gateway would refuse the result.
 async fn check_records(worker: &Worker, headers: &HeaderMap) -> Result<(), ApiError> {
     let Some(recorded) = headers.get(forwarding::RECORDS_HEADER) else { return Ok(()) };
-    let Identity { build, fingerprint } = worker.supervisor.identity().await?;
-    if recorded.to_str().is_ok_and(|all| all.split(',').any(|one| one == fingerprint)) {
+    let recorded: Vec<&str> = recorded.to_str().unwrap_or_default().split(',').collect();
+    let identity = worker.supervisor.identity(&recorded).await?;
+    if recorded.contains(&identity.fingerprint.as_str()) {
         return Ok(());
     }
+    let build = identity.build;
     let message = format!("no cutover record has the host's build {build} with its bwrap, manifest and seccomp lists");
     Err(ApiError::new(ErrorCode::CutoverMissing, message))
 }
@@ -133,6 +129,22 @@ async fn cancel(State(worker): Shared, params: Params, request: Request) -> Resu
 }
 
 impl Worker {
+    /// The body counts against `maxRequestBytes` until it has been sent on.
+    async fn read_large_body(&self, body: Body) -> Result<Bytes, ApiError> {
+        let mut shares = None::<OwnedSemaphorePermit>;
+        let reserve = |bytes: usize| {
+            let busy = |_| ApiError::new(ErrorCode::AtCapacity, "too many dispatches are arriving (maxRequestBytes)");
+            let share = self.request_bytes.clone().try_acquire_many_owned(bytes as u32).map_err(busy)?;
+            match &mut shares {
+                Some(held) => held.merge(share),
+                None => shares = Some(share),
+            }
+            Ok(())
+        };
+        let body = read_body_within(body, BODY_MAX_BYTES, BODY_TIMEOUT, reserve).await?;
+        Ok(server::holding(body, shares))
+    }
+
     async fn get(&self, route: &str) -> Result<Response, ApiError> {
         let request = self.supervisor.request(Method::GET, route);
         Ok(relay(self.supervisor.send(request, whole(""), ANSWER_TIMEOUT).await?, ()))

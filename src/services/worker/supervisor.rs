@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use crate::control_dir::records::{MANIFEST_HASH, fingerprint};
 use crate::forwarding::{ANSWER_TIMEOUT, DOCUMENT_MAX_BYTES};
 
-/// A socket file's inode and the time it was made. A restarted supervisor makes a new one.
+/// A socket file's inode and the time of its last change. A restart makes a new one, and a reload touches it.
 type Instance = (u64, i64, i64);
 
 /// What is serving.
@@ -76,8 +76,9 @@ impl Supervisor {
         self.read(routes::HEALTH).await
     }
 
-    /// It is asked once for each start of the supervisor.
-    pub async fn identity(&self) -> Result<Identity, ApiError> {
+    /// It is asked once for each start and reload of the supervisor, and again before a refusal, in case a reload
+    /// was in progress.
+    pub async fn identity(&self, recorded: &[&str]) -> Result<Identity, ApiError> {
         #[derive(serde::Deserialize)]
         struct Manifest {
             hash: Digest,
@@ -86,7 +87,9 @@ impl Supervisor {
         let socket = std::fs::metadata(&self.socket).map_err(|_| away())?;
         let instance = (socket.ino(), socket.ctime(), socket.ctime_nsec());
         let mut known = self.identity.lock().await;
-        if let Some((_, identity)) = known.as_ref().filter(|(seen, _)| *seen == instance) {
+        if let Some((_, identity)) =
+            known.as_ref().filter(|(seen, identity)| *seen == instance && recorded.contains(&&*identity.fingerprint))
+        {
             return Ok(identity.clone());
         }
         let Health { supervisor_build_id, mut assets, .. } = self.health().await?;

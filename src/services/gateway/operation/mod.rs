@@ -1,9 +1,10 @@
 //! One operation's way through the gateway: admit, record, dispatch, verify, record, answer.
 
+mod needs;
+mod open;
 mod relay;
 mod repeat;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,11 +16,10 @@ use client::transport::{read_whole, whole};
 use policy::admission::{self, Verdict};
 use protocol::routes;
 use protocol::verify::{self, Expected, ReceivedHashes};
-use protocol::wire::{
-    ApiError, BODY_MAX_BYTES, ErrorCode, ExecArgs, Input, NDJSON, Operation, Reason, RunId, Submitted,
-};
+use protocol::wire::{ApiError, BODY_MAX_BYTES, ErrorCode, NDJSON, Operation, Reason, Submitted};
 use serde_json::Value;
 use server::{read_body, wants_stream};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::relay::{Attempt, is_stream};
@@ -28,14 +28,14 @@ use super::conclusion::{Answer, Conclusion, as_recorded, refused};
 use super::reply::Reply;
 use super::tenant::Tenant;
 use super::upstream::NoResult;
-use super::{Gateway, Shared, files, internal};
+use super::{Gateway, Shared, files, internal, live};
 use crate::forwarding::{self, BODY_TIMEOUT};
-use crate::ledger::Subject;
 use crate::ledger::events::{self, Begun};
+use crate::ledger::placement::{Needs, Obstacle};
+use crate::ledger::sandboxes::Place;
+use crate::ledger::{Database, Subject};
 
 const POLL_PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
-/// The pauses before each attempt to record a final event.
-const RECORD_PAUSES_MS: [u64; 4] = [0, 200, 1000, 3000];
 
 struct Job {
     gateway: Arc<Gateway>,
@@ -53,15 +53,31 @@ pub async fn dispatch(State(gateway): Shared, tenant: Tenant, request: Request) 
         gateway.metrics.limited(&tenant.org.id, "concurrency");
         ApiError::new(ErrorCode::OrgLimit, format!("the org may run {most} operations at once (maxConcurrent)"))
     });
+    submit(gateway, tenant, request, slot, routes::OPS).await
+}
+
+/// A sandbox takes no slot. Its request waits in a lane, and `maxLive` bounds how many are open.
+pub async fn open(State(gateway): Shared, tenant: Tenant, request: Request) -> Result<Response, ApiError> {
+    let slot = tenant.org.live.opens.enter().await;
+    submit(gateway, tenant, request, slot, routes::SANDBOXES).await
+}
+
+async fn submit(
+    gateway: Arc<Gateway>,
+    tenant: Tenant,
+    request: Request,
+    slot: Result<OwnedSemaphorePermit, ApiError>,
+    route: &str,
+) -> Result<Response, ApiError> {
     let (clearance, slot) = match gateway.authority.clearance().and_then(|clearance| Ok((clearance, slot?))) {
         Ok(admitted) => admitted,
         Err(error) => return Ok(forwarding::refuse(request, error)),
     };
-    let streamed = wants_stream(request.headers());
+    let streamed = route == routes::OPS && wants_stream(request.headers());
     let body = read_body(request.into_body(), BODY_MAX_BYTES, BODY_TIMEOUT).await?;
-    let submitted = forwarding::parse_dispatch(&body)?;
+    let submitted = forwarding::parse_dispatch(&body, route)?;
     tenant.must_be(&submitted.dispatch.org_id)?;
-    admission::check_roots(&gateway.manifest, &submitted.dispatch)?;
+    admission::check_roots(clearance.manifest(), &submitted.dispatch)?;
     let subject = subject_of(&submitted, &tenant, gateway.development);
     let job = Job { gateway: gateway.clone(), tenant, clearance, submitted, subject, streamed };
     let admitted = job.admit();
@@ -100,51 +116,60 @@ impl Job {
     fn admit(&self) -> Result<Duration, Verdict> {
         let (dispatch, allowed) = (&self.submitted.dispatch, &self.tenant.org.allowance.profiles);
         let profile = dispatch.operation.profile();
-        let chooses_profile = matches!(dispatch.operation, Operation::ExecArgv(_) | Operation::BrowserAction(_));
+        let chooses_profile = matches!(
+            dispatch.operation,
+            Operation::ExecArgv(_) | Operation::BrowserAction(_) | Operation::OpenSandbox(_)
+        );
         if chooses_profile && !allowed.iter().any(|name| name == profile) {
-            let message = format!("the org has no profile {profile:?}; it has {}", allowed.join(", "));
+            let usable = allowed.iter().filter(|name| self.clearance.manifest().profile(name).is_some());
+            let usable: Vec<&str> = usable.map(String::as_str).collect();
+            let message = format!("the org has no profile {profile:?}; it has {}", usable.join(", "));
             return Err(Verdict::new(Reason::UnknownProfile, message));
         }
-        let admitted = admission::admit(&self.gateway.manifest, dispatch, self.streamed, |_| None)?;
+        let admitted = admission::admit(self.clearance.manifest(), dispatch, self.streamed, |_| None)?;
         Ok(Duration::from_millis(admitted.limits.timeout_ms))
     }
 
-    fn ledger_request(&self) -> events::Request {
-        let operation = &self.submitted.dispatch.operation;
-        let inputs = operation.exec().into_iter().flat_map(|args| args.inputs.iter().flatten().chain(&args.stdin_from));
-        let sources: BTreeSet<&RunId> = inputs.filter_map(|input| input.run()).collect();
-        let can_store = !matches!(operation, Operation::ArtifactRead(_));
+    fn ledger_request(&self, needs: Needs, timeout: Duration) -> events::Request {
+        let allowance = &self.tenant.org.allowance;
+        let can_store = !matches!(self.submitted.dispatch.operation, Operation::ArtifactRead(_));
+        let place = Place { max_live: allowance.max_live, held_for: self.gateway.watch_time(timeout) };
         events::Request {
             subject: self.subject.clone(),
-            sources: sources.into_iter().cloned().collect(),
-            proposed_host: None,
-            store_max_bytes: can_store.then_some(self.tenant.org.allowance.store_max_bytes),
+            needs,
+            place: self.subject.is_sandbox().then_some(place),
+            store_max_bytes: can_store.then_some(allowance.store_max_bytes),
         }
     }
 
     async fn run(&self, body: Bytes, timeout: Duration, reply: &mut Reply) -> Result<Answer, ApiError> {
-        let Self { gateway, tenant, .. } = self;
-        let mut request = self.ledger_request();
-        if request.sources.len() > events::SOURCES_MAX {
-            return Err(ApiError::invalid("args.inputs", format!("must name at most {} runs", events::SOURCES_MAX)));
-        }
+        let (Self { gateway, tenant, .. }, run) = (self, self.subject.key().run);
+        let mut request = self.ledger_request(self.needs().await?, timeout);
         let patience = timeout + Duration::from_secs(gateway.config.queue_seconds);
         let (give_up, mut pause) = (Instant::now() + patience, POLL_PAUSES.0);
         loop {
             let attempt = request.clone();
             match gateway.ledger.write(tenant.org.id.clone(), |ledger| events::begin(ledger, attempt)).await? {
                 Begun::Go(host) => return self.execute(body, &host, patience, reply).await,
-                Begun::Unplaced => match gateway.workers.propose_host(&self.subject.key().run).await {
-                    Ok(host) => request.proposed_host = Some(host),
-                    Err(refusal) => return self.never_sent(refusal.into(), reply).await,
-                },
+                Begun::Hindered(obstacle) => {
+                    let is_mistaken = matches!(obstacle, Obstacle::Apart(_));
+                    let has_inputs = !self.submitted.dispatch.operation.setup().inputs.is_empty();
+                    let field = if has_inputs { "args.inputs" } else { "args" };
+                    match gateway.overcome(obstacle, &run, &mut request.needs, field).await {
+                        Ok(()) => {}
+                        Err(refusal) if is_mistaken => return Err(refusal.into()),
+                        Err(refusal) => return self.never_sent(refusal.into(), reply).await,
+                    }
+                }
                 Begun::StoreFull if files::frees_space(gateway, &tenant.org).await => {}
                 Begun::StoreFull => return Err(files::store_limit(gateway, &tenant.org)),
-                Begun::Apart(source) => {
-                    let rule = format!(
-                        "the run {source} is on another host; take inputs from it in a new run's first request"
-                    );
-                    return Err(ApiError::invalid("args.inputs", rule));
+                Begun::TooManyOpen if live::settler::frees_a_place(gateway, &tenant.org).await => {}
+                Begun::TooManyOpen => {
+                    gateway.metrics.limited(&tenant.org.id, "live");
+                    let most = tenant.org.allowance.max_live;
+                    let message =
+                        format!("the org may have {most} sandboxes open (maxLive); close one that `ps` lists");
+                    return Err(ApiError::new(ErrorCode::OrgLimit, message));
                 }
                 Begun::Repeat(event) => match self.repeat(&event, give_up, reply).await? {
                     Some(answer) => return Ok(answer),
@@ -178,6 +203,11 @@ impl Job {
         patience: Duration,
         reply: &mut Reply,
     ) -> Result<Answer, ApiError> {
+        if let Some(verdict) = self.missing_image(host).await {
+            return self.record(verdict.into(), host).await;
+        } else if self.subject.is_sandbox() {
+            return self.open(body, host).await;
+        }
         let conclusion = self.exchange(body, host, patience, reply).await.unwrap_or_else(Conclusion::from);
         self.record(conclusion, host).await
     }
@@ -193,23 +223,21 @@ impl Job {
         let mut request = workers.request_at(Method::POST, routes::OPS, &self.subject.key().run, Some(host));
         request = request.header(header::CONTENT_TYPE, "application/json");
         request = request.header(header::ACCEPT, if self.streamed { NDJSON } else { "application/json" });
-        if let Some(fingerprints) = self.clearance.fingerprints() {
-            request = request.header(forwarding::RECORDS_HEADER, fingerprints);
-        }
-        let response = workers.send(request, whole(body), patience).await?;
+        let response = workers.send(self.clearance.guard(request), whole(body), patience).await?;
         if self.streamed && is_stream(&response) {
             return self.relay(response.into_body(), Attempt::First, deadline, reply).await;
         }
         let document = timeout_at(deadline, read_whole(response.into_body(), self.gateway.result_max_bytes())).await;
         let document = document.map_err(|_| NoResult::lost())??;
         Ok(forwarding::compute(document.len(), || match verify::parse(&document) {
-            Ok(raw) => self.conclude(raw, &ReceivedHashes::default()),
+            Ok(raw) => self.conclude(raw, &ReceivedHashes::default(), Attempt::First),
             Err(rejection) => rejection.into(),
         }))
     }
 
-    fn conclude(&self, raw: Value, received: &ReceivedHashes) -> Conclusion {
-        Conclusion::of(raw, Expected::dispatch(&self.submitted).received(received), &self.clearance)
+    fn conclude(&self, raw: Value, received: &ReceivedHashes, attempt: Attempt) -> Conclusion {
+        let clearance = if attempt == Attempt::First { &self.clearance } else { &self.clearance.for_earlier() };
+        Conclusion::of(raw, Expected::dispatch(&self.submitted).received(received), clearance)
     }
 
     /// No result is given out before the ledger has it.
@@ -219,38 +247,34 @@ impl Job {
         if outcome.code == Some(ErrorCode::BadEvidence) {
             tracing::error!(%org, %run, %id, host, rule = outcome.reason, "a worker's result does not verify");
         }
-        // A commit may succeed unseen. If it freed the id, a second one could close the caller's next attempt.
-        let attempts = if outcome.dispatched { RECORD_PAUSES_MS.len() } else { 1 };
-        for pause in RECORD_PAUSES_MS.into_iter().take(attempts) {
-            if pause > 0 {
-                sleep(Duration::from_millis(pause)).await;
-            }
-            let (subject, ours) = (self.subject.clone(), outcome.clone());
-            let written = self.gateway.ledger.write(org.clone(), |ledger| events::finish(ledger, subject, ours));
-            let Ok(stands) = written.await else { continue };
-            if outcome.evidence.is_some() && stands.evidence != outcome.evidence {
-                return Err(as_recorded(&stands));
-            }
-            if outcome.dispatched && self.may_have_changed_the_store(&answer) {
-                files::measure(&self.gateway, &self.subject.key().run, host).await;
-            }
-            return Ok(answer);
+        let (subject, ours) = (self.subject.clone(), outcome.clone());
+        let finish = move |ledger: &mut dyn Database| events::finish(ledger, subject, ours);
+        let stands = match outcome.dispatched {
+            true => self.gateway.record(org, finish).await?,
+            // A commit may succeed unseen. If it freed the id, a second one could close the caller's next attempt.
+            false => self.gateway.ledger.write(org.clone(), finish).await?,
+        };
+        if outcome.evidence.is_some() && stands.evidence != outcome.evidence {
+            return Err(as_recorded(&stands));
         }
-        tracing::error!(%org, %run, %id, "an operation's end could not be recorded");
-        let message =
-            "the operation was dispatched, but the ledger could not record its end; send it again to collect it";
-        Err(ApiError::new(ErrorCode::LedgerUnavailable, message))
+        if outcome.dispatched && self.may_have_changed_the_store(&answer) {
+            files::measure(&self.gateway, &self.subject.key().run, host).await;
+        }
+        if outcome.evidence.is_some() {
+            self.gateway.heed_denial(org, host, outcome.reason.as_deref()).await;
+        }
+        Ok(answer)
     }
 
     fn may_have_changed_the_store(&self, answer: &Answer) -> bool {
         let Some(result) = answer.as_ref().map_or_else(|error| error.result.as_ref(), Some) else { return true };
-        // Inputs that were staged for the operation go when it ends.
-        let is_staged = |input: &Input| input.path().as_str().starts_with(".staged");
-        let uses_files = |args: &ExecArgs| {
-            args.state == Some(true) || args.inputs.iter().flatten().chain(&args.stdin_from).any(is_staged)
-        };
+        let operation = &self.submitted.dispatch.operation;
+        let setup = operation.setup();
+        let mut inputs = setup.inputs.iter().chain(operation.exec().and_then(|args| args.stdin_from.as_ref()));
         let has_entries = |list: &Value| list.as_array().is_some_and(|entries| !entries.is_empty());
-        self.submitted.dispatch.operation.exec().is_some_and(uses_files)
+        // Inputs that were staged for the operation go when it ends.
+        setup.state
+            || inputs.any(|input| input.path().as_str().starts_with(".staged"))
             || has_entries(&result["artifacts"])
             || has_entries(&result["payload"]["nodes"])
     }

@@ -40,8 +40,8 @@ impl Job {
         reply: &mut Reply,
     ) -> Result<Conclusion, NoResult> {
         let broken = |why| NoResult { error: bad_evidence(why), dispatched: true };
-        let profile = self.gateway.manifest.profile(&self.subject.profile);
-        let mut room = profile.map_or(0, |profile| profile.limits.stream_max_bytes);
+        let mut room =
+            self.gateway.authority.manifests.most(Some(&self.subject.profile), |limits| limits.stream_max_bytes);
         let mut lines = Lines::new(body, self.gateway.result_max_bytes());
         let (mut received, mut has_output, mut inline) = (Received::default(), false, [Vec::new(), Vec::new()]);
         if self.streamed {
@@ -74,7 +74,7 @@ impl Job {
         if let Some(mut raw) = last.get_mut("result").map(Value::take).filter(|raw| !raw.is_null()) {
             return Ok(crate::forwarding::compute(inline.iter().map(Vec::len).sum(), || {
                 put_inline(&mut raw, inline);
-                self.conclude(raw, &received.finish())
+                self.conclude(raw, &received.finish(), attempt)
             }));
         }
         let error = last.get_mut("error").and_then(|error| serde_json::from_value(error.take()).ok());

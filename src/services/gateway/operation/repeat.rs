@@ -27,12 +27,16 @@ impl Job {
             return Err(ApiError::new(ErrorCode::DuplicateId, "a different dispatch has this id in this run"));
         } else if earlier.outcome.evidence.is_none() && !earlier.outcome.is_open() {
             return Err(as_recorded(&earlier.outcome));
+        } else if self.subject.is_sandbox() {
+            return self.open_again(earlier).await;
         }
         let concluded = match self.gateway.copy_of(earlier).await? {
             Some((_, Some(raw))) => {
                 let was_streamed = raw["extensions"]["streamed"] == true;
                 let replayed = if was_streamed { self.replay(earlier, deadline, reply).await? } else { None };
-                replayed.or_else(|| Some(Conclusion::of(raw, Expected::dispatch(&self.submitted), &self.clearance)))
+                replayed.or_else(|| {
+                    Some(Conclusion::of(raw, Expected::dispatch(&self.submitted), &self.clearance.for_earlier()))
+                })
             }
             Some((OpState::Queued | OpState::Running, None)) if self.streamed => {
                 self.replay(earlier, deadline, reply).await?
@@ -42,7 +46,7 @@ impl Job {
             _ => Some(NoResult::expired().into()),
         };
         let Some(conclusion) = concluded else { return Ok(None) };
-        // A host keeps results across a restart, so one that ran under the manifest before is no forgery.
+        // A host keeps results across a restart, so one under a manifest that the ledger never had is no forgery.
         if conclusion.broke(Rule::Manifest) {
             let message = "this operation was dispatched before, under another manifest than the gateway has now";
             return Err(ApiError::new(ErrorCode::ResultExpired, message));
