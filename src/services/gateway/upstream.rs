@@ -8,7 +8,7 @@ use client::transport::{Body, Endpoint, Transport, TransportError, read_whole, w
 use config::Config;
 use config::files;
 use futures_util::future::join_all;
-use http::{Method, Response, StatusCode};
+use http::{Method, Response, StatusCode, header};
 use protocol::routes;
 use protocol::wire::{ApiError, Digest, ErrorBody, ErrorCode, RunKey, check_id};
 use serde::de::DeserializeOwned;
@@ -91,7 +91,13 @@ impl NoResult {
             | ErrorCode::CommandEnded
             | ErrorCode::CutoverMissing => {
                 let field = error.field.as_deref().map(sanitised);
-                Self { error: ApiError { field, ..ApiError::new(code, sanitised(&error.message)) }, dispatched: false }
+                let error = ApiError { field, message: sanitised(&error.message), ..error.clone() };
+                Self { error, dispatched: false }
+            }
+            ErrorCode::AtCapacity if error.is_lasting => {
+                let error =
+                    ApiError { is_lasting: true, ..ApiError::new(code, "the host has too many sandboxes open") };
+                Self { error, dispatched: false }
             }
             ErrorCode::AtCapacity => Self::new(code, "the host is at capacity; try again", false),
             ErrorCode::HostNotReady => Self::new(code, "the host is not ready; try again", false),
@@ -222,9 +228,9 @@ pub async fn read_json<T: DeserializeOwned>(response: Response<Body>, max_bytes:
 }
 
 async fn refusal_in(response: Response<Body>) -> NoResult {
-    let status = response.status();
+    let (status, is_lasting) = (response.status(), !response.headers().contains_key(header::RETRY_AFTER));
     let body = read_json::<ErrorBody>(response, SMALL_BODY_MAX_BYTES).await;
-    let refusal = body.map_or_else(|lost| lost, |body| NoResult::from_worker(&body.error));
+    let refusal = body.map_or_else(|lost| lost, |body| NoResult::from_worker(&ApiError { is_lasting, ..body.error }));
     if refusal.error.code == ErrorCode::WorkerUnavailable {
         tracing::warn!(status = status.as_u16(), "the worker is unavailable");
     }

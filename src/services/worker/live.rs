@@ -13,7 +13,7 @@ use protocol::wire::{ApiError, CommandRequest, Control, LayerQuery, StateCopy};
 use server::{Params, read_body};
 
 use super::{JSON, Shared, Worker, check_records};
-use crate::forwarding::live::{LASTING_TIMEOUT, route_of, with_heartbeat, with_length};
+use crate::forwarding::live::{LASTING_TIMEOUT, route_of, with_length};
 use crate::forwarding::{self, BODY_TIMEOUT, SMALL_BODY_MAX_BYTES, relay};
 
 /// What a request's body is.
@@ -85,6 +85,5 @@ async fn forward(
             (onward.header(header::CONTENT_TYPE, JSON), whole(body))
         }
     };
-    let answer = relay(worker.supervisor.send(onward, body, LASTING_TIMEOUT).await?, ());
-    Ok(if [routes::COMMANDS, routes::COMMAND].contains(&template) { with_heartbeat(answer) } else { answer })
+    Ok(relay(worker.supervisor.send(onward, body, LASTING_TIMEOUT).await?, ()))
 }

@@ -6,7 +6,9 @@ use axum::response::Response;
 use client::transport::{Body, Lines, whole};
 use protocol::routes;
 use protocol::verify::{self, ExpectedCommand, Received, Rejection, Rule};
-use protocol::wire::{ApiError, BODY_MAX_BYTES, CommandLine, CommandRequest, Digest, FollowOptions, OpId, Receipt};
+use protocol::wire::{
+    ApiError, BODY_MAX_BYTES, CommandLine, CommandRequest, Digest, ErrorCode, FollowOptions, OpId, Receipt,
+};
 use serde_json::{Value, json};
 use server::{Params, query, read_body};
 use tokio::sync::OwnedSemaphorePermit;
@@ -60,8 +62,17 @@ pub async fn start(
         Ok::<_, ApiError>(Relay { sandbox, id: command.id, request_hash: Some(hash), stdin, is_piped, skip: 0 })
     })?;
     let onward = relay.sandbox.request(Method::POST, routes::COMMANDS).header(header::CONTENT_TYPE, JSON);
-    let answer = gateway.workers.send(onward, whole(server::holding(body, arrival)), UPLOAD_TIMEOUT).await?;
+    let answer = gateway
+        .workers
+        .send(onward, whole(server::holding(body, arrival)), UPLOAD_TIMEOUT)
+        .await
+        .map_err(of_a_command)?;
     relay.answer(answer.into_body(), lane).await
+}
+
+fn of_a_command(NoResult { error, .. }: NoResult) -> ApiError {
+    let message = "the command has been run, and its output is not kept; the sandbox's receipts say how it ended";
+    if error.code == ErrorCode::ResultExpired { ApiError::new(error.code, message) } else { error }
 }
 
 fn whole_input(command: &CommandRequest) -> Option<(u64, Digest)> {
@@ -76,7 +87,7 @@ pub async fn follow(State(gateway): Shared, tenant: Tenant, params: Params, uri:
     let sandbox = Sandbox::for_tenant(&gateway, &tenant, &key).await?;
     sandbox.opening()?;
     let request = sandbox.request(Method::GET, &routes::of_command(routes::COMMAND, &key, &id));
-    let answer = gateway.workers.send(request, whole(""), ANSWER_TIMEOUT).await?;
+    let answer = gateway.workers.send(request, whole(""), ANSWER_TIMEOUT).await.map_err(of_a_command)?;
     Relay { sandbox, id, request_hash: None, stdin: None, is_piped: false, skip }.answer(answer.into_body(), lane).await
 }
 

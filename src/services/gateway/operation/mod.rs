@@ -169,7 +169,7 @@ impl Job {
                     let most = tenant.org.allowance.max_live;
                     let message =
                         format!("the org may have {most} sandboxes open (maxLive); close one that `ps` lists");
-                    return Err(ApiError::new(ErrorCode::OrgLimit, message));
+                    return Err(ApiError { is_lasting: true, ..ApiError::new(ErrorCode::OrgLimit, message) });
                 }
                 Begun::Repeat(event) => match self.repeat(&event, give_up, reply).await? {
                     Some(answer) => return Ok(answer),
