@@ -295,7 +295,7 @@ fn finish(code: u8) void {
     if (linux.poll(&watched, 1, 0) == 1) hearRelay();
     const current = call.?;
     call = null;
-    if (current.stop_at != null) for (0..100) |_| {
+    if (current.stop_at != null) for (0..2000) |_| {
         if (!processes.killNewer(if (worker) |alive| alive.pid else -1)) break;
         _ = linux.nanosleep(&.{ .sec = 0, .nsec = std.time.ns_per_ms }, null);
     };
