@@ -8,6 +8,7 @@ import time
 from asyncio import CancelledError
 from collections import deque
 from contextlib import suppress
+from threading import Lock
 from typing import Any
 
 from ._hints import STDERR_TAIL_BYTES, explain_command
@@ -16,6 +17,7 @@ from ._operation import checked_id, read_chunk
 from ._place import Place, Retries
 from ._service import parse_object, refusal
 from ._spelling import respell
+from ._waiting import Event
 from ._wire import JSON_BODY, NDJSON, STREAMS, Json, Stream
 from .errors import (
     BY_STATUS,
@@ -53,7 +55,8 @@ class Command:
         self.pid: int | None = None
         self.receipt: Json | None = None
         self._is_piped = bool(request and request.get("piped"))
-        self._reading = self._service.waiter.lock()
+        self._reading = Lock()
+        self._sleepers: list[Event] = []
         self._lines_taken = 0
         self._is_waiting = (
             False  # for a line, where a caller can stop without harm to the connection
@@ -149,20 +152,37 @@ class Command:
 
     async def _advance(self, seen: int) -> None:
         """Takes one line, unless another reader has done so since the caller had `seen` some."""
-        async with self._reading:
-            if self._lines_taken != seen or self.receipt is not None:
+        # Waiting for the lock itself could outlast that line: its holder may ask for the next.
+        while not self._reading.acquire(blocking=False):
+            self._sleepers.append(woken := self._service.waiter.event())
+            if not self._is_behind(seen):
                 return
-            if self._failure:
-                raise self._failure
-            try:
-                await self._take(await self._next_line())
-            except BaseException as error:
-                if not (self._is_waiting and isinstance(error, TimeoutError | CancelledError)):
-                    self._disconnect()
-                if isinstance(error, SandboxError) and self._is_final(error):
-                    self._failure = error
-                raise
-            self._lines_taken += 1
+            if self._reading.locked():
+                await woken.wait()
+        try:
+            if self._is_behind(seen):
+                await self._take_next()
+        finally:
+            self._reading.release()
+            with suppress(IndexError):
+                while self._sleepers:
+                    self._sleepers.pop().set()
+
+    def _is_behind(self, seen: int) -> bool:
+        return self._lines_taken == seen and self.receipt is None
+
+    async def _take_next(self) -> None:
+        if self._failure:
+            raise self._failure
+        try:
+            await self._take(await self._next_line())
+        except BaseException as error:
+            if not (self._is_waiting and isinstance(error, TimeoutError | CancelledError)):
+                self._disconnect()
+            if isinstance(error, SandboxError) and self._is_final(error):
+                self._failure = error
+            raise
+        self._lines_taken += 1
 
     def _is_final(self, error: SandboxError) -> bool:
         """Nothing is left to read or to cancel. A refused id may be another command's."""

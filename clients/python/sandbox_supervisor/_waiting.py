@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
@@ -16,6 +15,12 @@ Job = Callable[[T], Coroutine[Any, Any, None]]
 
 _AT_A_TIME = 8
 _deadline = ContextVar[float | None]("deadline", default=None)
+
+
+class Event(Protocol):
+    def set(self) -> None: ...
+
+    async def wait(self) -> object: ...
 
 
 class Waiter(Protocol):
@@ -28,7 +33,7 @@ class Waiter(Protocol):
     async def each(self, job: Job[T], items: Sequence[T]) -> None:
         """A few at a time. After a failure, none starts and none is left running."""
 
-    def lock(self) -> AbstractAsyncContextManager[Any]: ...
+    def event(self) -> Event: ...
 
     async def within(self, seconds: float | None, job: Coroutine[Any, Any, T]) -> T:
         """Raises TimeoutError where the job waits for longer."""
@@ -48,17 +53,16 @@ def _seconds_left() -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0)
 
 
-class _ThreadLock:
+class _ThreadEvent:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._event = threading.Event()
 
-    async def __aenter__(self) -> None:
-        left = _seconds_left()
-        if not self._lock.acquire(timeout=-1 if left is None else left):
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self) -> None:
+        if not self._event.wait(_seconds_left()):
             raise TimeoutError
-
-    async def __aexit__(self, *_: object) -> None:
-        self._lock.release()
 
 
 class Blocking:
@@ -77,8 +81,8 @@ class Blocking:
         with ThreadPoolExecutor(_AT_A_TIME) as threads:
             list(threads.map(lambda item: finish(job(item)), items))
 
-    def lock(self) -> AbstractAsyncContextManager[Any]:
-        return _ThreadLock()
+    def event(self) -> Event:
+        return _ThreadEvent()
 
     async def within(self, seconds: float | None, job: Coroutine[Any, Any, T]) -> T:
         before = _deadline.set(None if seconds is None else time.monotonic() + seconds)
@@ -123,8 +127,8 @@ class OnEventLoop:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    def lock(self) -> AbstractAsyncContextManager[Any]:
-        return asyncio.Lock()
+    def event(self) -> Event:
+        return asyncio.Event()
 
     async def within(self, seconds: float | None, job: Coroutine[Any, Any, T]) -> T:
         async with asyncio.timeout(seconds):
