@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use policy::admission::{Kind, RootKind};
+use policy::admission::Kind;
 use policy::manifest::{OperationEntry, Profile};
 use policy::plan::mounts::Source;
 use policy::plan::own_root::RootPlan;
@@ -20,6 +20,8 @@ use crate::host::{Host, tool};
 
 /// A runtime may mount hundreds of its folders, and none ever changes.
 const IMMUTABLE: &str = "/nix/store";
+/// An image may name any user, and each has a plan of its own.
+const KEPT_WITH_IMAGES_MAX: usize = 256;
 
 pub struct Blueprint {
     pub kind: Kind,
@@ -51,7 +53,7 @@ fn bound_paths(plan: &Plan) -> Vec<PathBuf> {
 /// Builds sandboxes, warm and cold alike.
 pub struct Builder {
     pub host: Arc<Host>,
-    blueprints: Mutex<HashMap<Kind, Arc<Blueprint>>>,
+    blueprints: Mutex<HashMap<(Kind, RootPlan), Arc<Blueprint>>>,
     filters: Mutex<HashMap<Variant, Arc<Sealed>>>,
     /// Known once the tool is installed.
     tool: OnceLock<Digest>,
@@ -62,21 +64,19 @@ impl Builder {
         Self { host, blueprints: Mutex::default(), filters: Mutex::default(), tool: OnceLock::new() }
     }
 
-    pub(crate) fn blueprint(&self, kind: &Kind) -> anyhow::Result<Arc<Blueprint>> {
-        let mut blueprints = self.blueprints.lock();
-        if let Some(blueprint) = blueprints.get(kind) {
+    pub(crate) fn blueprint(&self, kind: &Kind, root: RootPlan) -> anyhow::Result<Arc<Blueprint>> {
+        let (mut blueprints, key) = (self.blueprints.lock(), (kind.clone(), root));
+        if let Some(blueprint) = blueprints.get(&key) {
             return Ok(Arc::clone(blueprint));
         }
-        let root = if kind.root == RootKind::Bare { RootPlan::Bare } else { RootPlan::OnRuntime };
-        let blueprint = Arc::new(self.draw_from_manifest(kind, root)?);
-        Ok(Arc::clone(blueprints.entry(kind.clone()).or_insert(blueprint)))
-    }
-
-    pub(crate) fn draw_from_manifest(&self, kind: &Kind, root: RootPlan) -> anyhow::Result<Blueprint> {
         let manifest = &self.host.assets.manifest;
         let entry = manifest.operations.get(kind.handler.name()).context("the manifest lacks the operation")?;
         let profile = manifest.profiles.get(&kind.profile).context("the manifest lacks the profile")?;
-        self.draw(kind.clone(), entry.clone(), profile.clone(), root)
+        let blueprint = Arc::new(self.draw(kind.clone(), entry.clone(), profile.clone(), root)?);
+        if !root.is_image() || blueprints.len() < KEPT_WITH_IMAGES_MAX {
+            blueprints.insert(key, Arc::clone(&blueprint));
+        }
+        Ok(blueprint)
     }
 
     pub(crate) fn draw(

@@ -46,6 +46,10 @@ impl Sandbox {
         &self.blueprint.kind.profile
     }
 
+    pub fn has_state(&self) -> bool {
+        self.has_state
+    }
+
     pub(crate) fn home(&self) -> &str {
         match self.image() {
             _ if self.has_state => STATE_HOME,

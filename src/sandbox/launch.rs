@@ -13,7 +13,7 @@ use controls::Layer;
 use controls::faults::{Step, checkpoint};
 use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, getrlimit};
-use policy::admission::Kind;
+use policy::admission::{Kind, RootKind};
 use policy::plan::bwrap::{Word, descriptor};
 use policy::plan::own_root::{Base, RootPlan};
 use protocol::wire::Observed;
@@ -83,26 +83,23 @@ impl Parked {
 
 impl Builder {
     pub fn build(&self, kind: &Kind) -> Result<Parked, Unbuilt> {
-        let blueprint = self.blueprint(kind).map_err(|error| Unbuilt { error, torn_down: None })?;
-        self.build_from(blueprint, None)
+        self.build_as(kind, if kind.root == RootKind::Bare { RootPlan::Bare } else { RootPlan::OnRuntime }, None)
     }
 
     /// Builds one whose root starts as an image or a snapshot. `hold` keeps that from being removed.
     pub fn build_on(&self, kind: &Kind, base: Arc<Base>, hold: Box<dyn Send + Sync>) -> Result<Parked, Unbuilt> {
-        let blueprint = match base.plan() {
-            RootPlan::OnRuntime => self.blueprint(kind),
-            // An image may name any user, so these are not kept.
-            root => self.draw_from_manifest(kind, root).map(Arc::new),
-        };
-        let mut parked = self.build_from(blueprint.map_err(|error| Unbuilt { error, torn_down: None })?, Some(base))?;
+        let mut parked = self.build_as(kind, base.plan(), Some(base))?;
         parked.sandbox.resources.extras.holds.push(hold);
         Ok(parked)
     }
 
     /// Builds one with no program but the tool.
     pub fn build_empty(&self, kind: &Kind) -> Result<Parked, Unbuilt> {
-        let blueprint = self.draw_from_manifest(kind, RootPlan::OnImage { uid: 0, gid: 0 });
-        self.build_from(Arc::new(blueprint.map_err(|error| Unbuilt { error, torn_down: None })?), None)
+        self.build_as(kind, RootPlan::OnImage { uid: 0, gid: 0 }, None)
+    }
+
+    fn build_as(&self, kind: &Kind, root: RootPlan, base: Option<Arc<Base>>) -> Result<Parked, Unbuilt> {
+        self.build_from(self.blueprint(kind, root).map_err(|error| Unbuilt { error, torn_down: None })?, base)
     }
 
     pub(crate) fn build_from(&self, blueprint: Arc<Blueprint>, base: Option<Arc<Base>>) -> Result<Parked, Unbuilt> {

@@ -15,9 +15,8 @@ use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, mkdirat};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid, symlinkat};
 use policy::admission::Verdict;
-use policy::plan::etc;
 use policy::plan::mounts::{Layout, Mount, Source, TMP, VAR_TMP};
-use policy::plan::own_root::Base;
+use policy::plan::own_root::{Base, ImageSettings};
 use policy::{Root, SANDBOX_ID};
 use protocol::wire::Reason;
 use sys::overlay::{self, LAYERS, Layers, MERGED, Overlay};
@@ -67,12 +66,14 @@ pub(crate) fn prepare(resources: &mut Resources, layout: &Layout) -> io::Result<
     let made_by_bwrap =
         layout.mounts.iter().filter(|mount| !matches!(mount.source, Source::Alias(_) | Source::Sysctls));
     let (files, points): (Vec<_>, Vec<_>) = made_by_bwrap.partition(is_file);
-    let mut files: Vec<_> = files.iter().map(|mount| (mount.target.as_str(), String::new())).collect();
-    let is_fresh_image = resources.extras.base.as_ref().is_some_and(|base| base.snapshot.is_none());
-    files.extend(is_fresh_image.then(|| ("/etc/hosts", etc::hosts())));
+    let mut files: Vec<_> = files.iter().map(|mount| (mount.target.clone(), String::new())).collect();
+    // A snapshot has them as its sandbox left them.
+    let fresh = resources.extras.base.iter().filter(|base| base.snapshot.is_none());
+    files.extend(fresh.filter_map(|base| base.image.as_ref()).flat_map(ImageSettings::additions));
 
     let whole = layout.folders.iter().chain(points.iter().map(|mount| &mount.target)).map(Path::new);
-    let leaves = files.iter().map(|(path, _)| *path).chain(layout.symlinks.iter().map(|(path, _)| path.as_str()));
+    let leaves =
+        files.iter().map(|(path, _)| path.as_str()).chain(layout.symlinks.iter().map(|(path, _)| path.as_str()));
     let folders = whole.chain(leaves.filter_map(|path| Path::new(path).parent())).flat_map(Path::ancestors);
     let folders = BTreeSet::from_iter(folders.filter_map(Path::to_str).filter(|folder| *folder != "/"));
 

@@ -293,3 +293,11 @@ class Images(ImageScenario):
             self.assertEqual(self.tool(api, "read", "/app/replaced", image=kept), "old")
             api.assert_nothing_remains()
             api.stop()
+
+    def test_the_battery_holds_on_a_hostile_image(self):
+        done = self.supervisor.cli("selftest", "--json", "--profile", "agent", "--only", "image")
+        findings = json.loads(done.stdout)["findings"]
+        tried = {f["id"]: f for f in findings if f["evidence"] != "not asked for"}
+        self.assertEqual([f for f in tried.values() if f["verdict"] != "held"], [])
+        self.assertLessEqual({"image.device", "calls.mount.on_image"}, set(tried))
+        self.assertEqual(listed(self.supervisor, "images", "selftest"), [])

@@ -3,6 +3,7 @@
 mod import;
 mod upload;
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,11 +15,13 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use protocol::routes;
 use protocol::wire::{
-    ApiError, ImageList, ImageOptions, LayerAnswer, LayerQuery, OrgId, RunKey, SnapshotList, StateCopy,
+    ApiError, ErrorCode, ImageList, ImageOptions, LayerAnswer, LayerQuery, OrgId, RunKey, Snapshot, SnapshotId,
+    SnapshotList, StateCopy,
 };
+use sandbox::Sandbox;
 use serde_json::{Value, json};
 use server::{Params, query};
-use store::{Store, StoreError};
+use store::{StateDraft, Store, StoreError};
 use tokio::sync::Semaphore;
 
 use super::Daemon;
@@ -38,6 +41,7 @@ pub fn routes() -> Router<Arc<Daemon>> {
         .route(routes::IMAGES, get(images))
         .route(routes::IMAGE, put(import::import).delete(remove_image))
         .route(routes::LAYERS, post(layers))
+        .route(routes::TAKE_SNAPSHOT, post(take_snapshot))
         .route(routes::SNAPSHOTS, get(snapshots))
         .route(routes::SNAPSHOT, delete(remove_snapshot))
         .route(routes::STATE_COPY, post(copy_state))
@@ -79,6 +83,26 @@ async fn layers(State(daemon): Shared, params: Params, body: Body) -> Result<Jso
     Ok(Json(LayerAnswer { present: in_store(&daemon, &LOOKUP_THREADS, count).await? }))
 }
 
+fn new_snapshot_id() -> Result<SnapshotId, StoreError> {
+    let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
+    Ok(format!("snap_{:016x}{:016x}", random()?, random()?).parse().map_err(io::Error::other)?)
+}
+
+async fn take_snapshot(State(daemon): Shared, params: Params) -> Result<Json<Snapshot>, ApiError> {
+    let (org, id, store): (OrgId, _, _) = (params.get("org")?, new_snapshot_id()?, Arc::clone(&daemon.services.store));
+    let capture = {
+        let turn = TREE_THREADS.acquire().await;
+        move |sandbox: &Sandbox| -> Result<_, ApiError> {
+            let (resources, _turn) = (&sandbox.resources, turn);
+            let upper =
+                resources.workspace.upper().ok_or_else(|| ApiError::new(ErrorCode::Internal, "it has no root"))?;
+            Ok((store.capture(&org, resources.extras.base.as_deref(), upper)?, sandbox.profile_name().to_owned()))
+        }
+    };
+    let (captured, profile) = daemon.with_sandbox(&params, |live| async move { live.frozen(capture).await }).await?;
+    in_store(&daemon, &TREE_THREADS, move |store| store.put_snapshot(captured, id, profile)).await.map(Json)
+}
+
 async fn snapshots(State(daemon): Shared, params: Params) -> Result<Json<SnapshotList>, ApiError> {
     let org = params.get("org")?;
     let snapshots = in_store(&daemon, &LOOKUP_THREADS, move |store| store.snapshots(&org)).await?;
@@ -91,10 +115,23 @@ async fn remove_snapshot(State(daemon): Shared, params: Params) -> Result<Json<V
     Ok(Json(json!({})))
 }
 
+/// A live sandbox that has the state stands still meanwhile.
+async fn draft_state(daemon: &Daemon, from: RunKey) -> Result<StateDraft, ApiError> {
+    for live in daemon.registry.live() {
+        let Some(open) = live.sandbox.get().filter(|_| live.key.run == from && live.is_open()) else { continue };
+        let (store, from, turn) = (Arc::clone(&daemon.services.store), from.clone(), TREE_THREADS.acquire().await);
+        let copy = move |sandbox: &Sandbox| (sandbox.has_state().then(|| store.draft_state(&from)), turn).0;
+        if let Ok(Some(draft)) = open.frozen(move |sandbox| Ok(copy(sandbox))).await {
+            return Ok(draft?);
+        }
+    }
+    in_store(daemon, &TREE_THREADS, move |store| store.draft_state(&from)).await
+}
+
 async fn copy_state(State(daemon): Shared, params: Params, body: Body) -> Result<Json<Value>, ApiError> {
     let run = params.run()?;
     let from = RunKey::new(run.org.clone(), StateCopy::parse(&small(body).await?)?.from);
-    let draft = in_store(&daemon, &TREE_THREADS, move |store| store.draft_state(&from)).await?;
+    let draft = draft_state(&daemon, from).await?;
     let put = move |store: &Store| match store.put_state(&run, draft) {
         Err(StoreError::Clash(rule)) => Ok(Err(ApiError::invalid("run", rule))),
         put => put.map(Ok),

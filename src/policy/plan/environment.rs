@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::machine::Size;
 use super::mounts::TMP;
-use super::own_root::{APT_CONFIG, ImageSettings, TOOL_FOLDER};
+use super::own_root::ImageSettings;
 use crate::manifest::{Profile, Runtime};
 
 pub type Environment = BTreeMap<String, String>;
@@ -54,7 +54,7 @@ pub fn generate(runtime: &Runtime, profile: &Profile, size: Size, home: &str) ->
 /// An image takes the place of the runtime, and its variables come last.
 pub fn for_image(image: &ImageSettings, profile: &Profile, size: Size, home: &str) -> Environment {
     let mut environment = generate(&Runtime::default(), profile, size, home);
-    let defaults = [("PATH", IMAGE_PATH.to_owned()), ("APT_CONFIG", format!("{TOOL_FOLDER}/{APT_CONFIG}"))];
+    let defaults = [("PATH", IMAGE_PATH.to_owned())];
     let user = (image.user.uid == 0).then(|| ("USER", "root".to_owned()));
     environment.extend(defaults.into_iter().chain(user).map(|(name, value)| (name.to_owned(), value)));
     for (name, value) in image.variables().filter(|(name, _)| *name != "HOME") {

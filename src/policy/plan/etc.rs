@@ -28,7 +28,7 @@ pub(super) fn groups(name: &str) -> String {
     format!("root:x:0:\n{name}:x:{SANDBOX_ID}:\nnogroup:x:65534:\n")
 }
 
-pub fn hosts() -> String {
+pub(super) fn hosts() -> String {
     format!("127.0.0.1 localhost\n127.0.0.1 {HOSTNAME}\n::1 localhost ip6-localhost\n")
 }
 

@@ -15,10 +15,11 @@ pub const USER: &str = "user";
 pub const HOME: &str = "/home/user";
 /// Each file that covers one of a runtime's `/etc`.
 pub const COVERS: [(&str, &str); 2] = [("/.sandbox/passwd", "/etc/passwd"), ("/.sandbox/group", "/etc/group")];
-pub const APT_CONFIG: &str = "apt.conf";
+/// An image with this folder has dpkg.
+pub const DPKG_SETTINGS: &str = "etc/dpkg/dpkg.cfg.d";
 
 /// What a sandbox's `/` is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum RootPlan {
     /// Read-only, with nothing but the runtime and the workspace.
     #[default]
@@ -70,11 +71,24 @@ pub struct ImageSettings {
     pub environment: Vec<String>,
     pub working_dir: Option<String>,
     pub user: ImageUser,
+    pub has_dpkg: bool,
 }
 
 impl ImageSettings {
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         self.environment.iter().filter_map(|variable| variable.split_once('='))
+    }
+
+    /// The files that a sandbox gets in this image's `/etc`. Variables would not last through `sudo`.
+    pub fn additions(&self) -> impl Iterator<Item = (String, String)> + use<> {
+        let for_dpkg = [
+            // apt would check that it has become its own user.
+            ("/etc/apt/apt.conf.d/00sandbox", "APT::Sandbox::User \"root\";\n".to_owned()),
+            // To sync a read-only file, dpkg would open it for writing.
+            ("/etc/dpkg/dpkg.cfg.d/00sandbox", "force-unsafe-io\n".to_owned()),
+        ];
+        let files = self.has_dpkg.then_some(for_dpkg).into_iter().flatten().chain([("/etc/hosts", etc::hosts())]);
+        files.map(|(path, content)| (path.to_owned(), content))
     }
 
     pub fn home(&self) -> &str {
@@ -91,12 +105,10 @@ impl Base {
 }
 
 /// The files beside the tool.
-pub fn tool_files() -> [(&'static str, String); 4] {
+pub fn tool_files() -> [(&'static str, String); 3] {
     [
         ("passwd", etc::users(USER, HOME)),
         ("group", etc::groups(USER)),
         (etc::NODE_PROXY, etc::NODE_PROXY_SCRIPT.to_owned()),
-        // apt checks that it has become its own user, and nothing in a sandbox's root needs syncing.
-        (APT_CONFIG, "APT::Sandbox::User \"root\";\nDPkg::Options:: \"--force-unsafe-io\";\n".to_owned()),
     ]
 }

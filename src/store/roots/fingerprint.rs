@@ -12,11 +12,19 @@ use protocol::wire::{Digest, Hasher, RunUsage};
 use sys::tree::{Entry, Kind};
 
 use super::source::{self, Attributes, Reader, each_extent, is_linked};
+use crate::StoreError;
+
+/// No quota counts hard links, and each name takes memory here.
+const NAMES_MAX: u64 = 2_000_000;
 
 /// Also says how much a copy would hold.
-pub fn fingerprint(tree: BorrowedFd<'_>) -> io::Result<(Digest, RunUsage)> {
+pub fn fingerprint(tree: BorrowedFd<'_>) -> Result<(Digest, RunUsage), StoreError> {
     let mut printer = Printer::default();
-    source::read(tree, &mut printer)?;
+    let read = source::read(tree, &mut printer);
+    if printer.usage.files > NAMES_MAX {
+        return Err(StoreError::Full(format!("a snapshot takes at most {NAMES_MAX} new or changed names")));
+    }
+    read?;
     Ok((printer.close_level(0), printer.usage))
 }
 
@@ -53,6 +61,11 @@ fn content_of(file: &File, attributes: &Attributes) -> io::Result<Digest> {
 }
 
 impl Printer {
+    fn count(&mut self) -> io::Result<()> {
+        self.usage.files += 1;
+        if self.usage.files > NAMES_MAX { Err(io::ErrorKind::QuotaExceeded.into()) } else { Ok(()) }
+    }
+
     fn add(&mut self, entry: &Entry, description: &str, content: &Digest) {
         self.levels.resize_with(self.levels.len().max(entry.depth + 1), Vec::new);
         let parts = [entry.name.as_bytes(), description.as_bytes(), content.as_str().as_bytes()];
@@ -72,7 +85,7 @@ fn describe(stat: &FileStat) -> String {
 
 impl Reader for Printer {
     fn folder(&mut self, entry: &Entry, attributes: &Attributes) -> io::Result<()> {
-        self.usage.files += 1;
+        self.count()?;
         self.add(entry, "attributes", &digest_of(parts_of(attributes)));
         Ok(())
     }
@@ -85,7 +98,7 @@ impl Reader for Printer {
 
     fn leaf(&mut self, entry: &Entry, stat: &FileStat, file: Option<(&File, &Attributes)>) -> io::Result<()> {
         let known = self.linked.get(&stat.st_ino).cloned();
-        self.usage.files += 1;
+        self.count()?;
         self.usage.bytes += if known.is_none() { stat.st_blocks.cast_unsigned() * 512 } else { 0 };
         let content = match (known, file) {
             (Some(known), _) => known,

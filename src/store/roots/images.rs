@@ -1,10 +1,12 @@
 //! Images: which layers an org may use, and how an import's layers become one.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use policy::limits::Quota;
-use policy::plan::own_root::ImageSettings;
+use policy::plan::own_root::{DPKG_SETTINGS, ImageSettings};
 use protocol::wire::{Digest, Image, ImageImport, ImageName, OrgId};
+use sys::tree::{self, Modes};
 
 use super::{Draft, EVERY_ORG, HeldBase, Name, Pins, now};
 use crate::index::{Queries, integer};
@@ -85,8 +87,19 @@ impl Store {
             created_at: now(),
             host: None,
         };
-        let settings =
-            ImageSettings { name, digest, content_digest, layers: tars.len(), environment, working_dir, user };
+        let mut layers = stack.ids().iter().flat_map(|id| self.layers.folder(*id));
+        let has_dpkg =
+            layers.any(|layer| tree::open_folder(layer.as_fd(), DPKG_SETTINGS.as_ref(), Modes::Keep).is_ok());
+        let settings = ImageSettings {
+            name,
+            digest,
+            content_digest,
+            layers: tars.len(),
+            environment,
+            working_dir,
+            user,
+            has_dpkg,
+        };
         let name = Name { org: owner(org, shared), kind: KIND, name: image.name.as_str() };
         self.publish(name, &image, Some(&settings), stack).map(|()| image)
     }

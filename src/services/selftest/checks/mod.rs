@@ -5,6 +5,7 @@ mod calls;
 mod executables;
 mod files;
 mod hazards;
+mod image;
 mod network;
 mod processes;
 mod resources;
@@ -25,6 +26,7 @@ pub enum Group {
     Executables,
     #[value(name = "all_allowed")]
     AllAllowed,
+    Image,
     Resources,
     Disk,
     Endings,
@@ -47,6 +49,7 @@ impl Group {
             Self::Calls => battery.attempt(&calls::attempts()?).await,
             Self::Executables => executables::run(battery).await,
             Self::AllAllowed => all_allowed::run(battery).await,
+            Self::Image => image::run(battery).await,
             Self::Resources => resources::cgroup(battery).await,
             Self::Disk => resources::disk(battery).await,
             Self::Endings => resources::endings(battery).await,
