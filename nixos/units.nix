@@ -64,6 +64,7 @@ in
       serviceConfig = {
         Type = "notify";
         ExecStart = "${program} serve --config ${config}";
+        ExecReload = "${program} reload --config ${config}";
         Restart = "on-failure";
         Slice = "sandbox-supervisor.slice";
         Delegate = true;

@@ -7,7 +7,7 @@ use clap::Command;
 const GROUPS: [(&str, &[&str]); 6] = [
     ("Run code", &["run", "artifact", "image", "snapshot", "cancel", "profiles", "mcp", "verify"]),
     ("Work in a live sandbox", &["shell", "open", "exec", "forward", "close"]),
-    ("Operate a host", &["serve", "health", "ps", "runs", "validate", "key", "proxy", "selftest"]),
+    ("Operate a host", &["serve", "health", "reload", "ps", "runs", "validate", "key", "proxy", "selftest"]),
     ("Serve other machines", &["gateway", "worker", "token", "trust", "ledger"]),
     ("Check a release", &["smoke", "acceptance", "audit", "cutover", "run-json"]),
     ("Set up a shell", &["completions", "man"]),

@@ -20,6 +20,7 @@ mod mcp;
 mod profiles;
 mod progress;
 mod proxy;
+mod reload;
 mod run;
 mod selftest;
 mod serve;
@@ -56,6 +57,8 @@ enum Command {
     /// Say whether this host is GO, and how to fix each failed check
     #[command(long_flag = "health")]
     Health(health::Args),
+    /// Have the daemon take up a changed manifest and newly installed programs
+    Reload(reload::Args),
     /// Run a program in a sandbox, and act like it
     Run(Box<run::Args>),
     /// Run one dispatch from standard input and print its result, for smoke tests
@@ -150,6 +153,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(args) => serve::main(&args),
         Command::Health(args) => health::main(&args),
+        Command::Reload(args) => reload::main(&args),
         Command::Key(args) => key::main(&args),
         Command::Run(args) => run::main(&args),
         Command::RunJson(args) => run::json::main(&args),

@@ -7,7 +7,7 @@ use config::Config;
 use daemon::Stop;
 
 /// The flags that say which configuration holds.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ConfigArgs {
     /// The configuration file [default: /etc/sandbox-supervisor/config.toml, if it exists]
     #[arg(long, value_name = "FILE")]
@@ -47,16 +47,20 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
-    let mut config = args.config.load(args.socket.as_ref())?;
-    if args.development {
-        config.prefer_own_root();
-    }
+    let (flags, socket, development) = (args.config.clone(), args.socket.clone(), args.development);
+    let source = move || {
+        let mut config = flags.load(socket.as_ref())?;
+        if development {
+            config.prefer_own_root();
+        }
+        anyhow::Ok(config)
+    };
     if args.until_unused {
-        super::standing::end_when_unused(&config.root)?;
+        super::standing::end_when_unused(&source()?.root)?;
     }
     super::logging::start();
     let stop = if args.until_stdin_closes { Stop::WhenStdinCloses } else { Stop::OnSignal };
-    daemon::serve(config, args.development, stop)?;
+    daemon::serve(Box::new(source), args.development, stop)?;
     // After a failure it stays, since the client reads the log there.
     if let Some(folder) = &args.remove_at_end {
         let _ = std::fs::remove_dir_all(folder);

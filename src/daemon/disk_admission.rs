@@ -26,7 +26,7 @@ pub type Berth = Option<OwnedSemaphorePermit>;
 
 impl DiskAdmission {
     pub fn new(config: &Config, services: &Arc<Services>) -> anyhow::Result<Self> {
-        let multiple = config.disk.overcommit.filter(|_| services.builder.host.quotas.is_some()).unwrap_or(0);
+        let multiple = config.disk.overcommit.filter(|_| services.host.quotas.is_some()).unwrap_or(0);
         let max_mib = u32::try_from((services.store.space_when_grown()?.size >> 20) * multiple).unwrap_or(u32::MAX);
         Ok(Self { services: Arc::clone(services), promisable: Semaphore::new(max_mib as usize).into(), max_mib })
     }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use policy::admission::{self, Admitted, Verdict};
 use protocol::wire::{ApiError, Dispatch, ErrorCode, Network, Operation, Reason, Submitted};
-use sandbox::Parked;
 use sandbox::command::{Forward, Interruption};
 use sandbox::host::network::Unavailable;
 use store::Hold;
@@ -22,9 +21,11 @@ use crate::evidence::{Outcome, Subject};
 use crate::live::{self, Clerk, LiveSandbox};
 use crate::metrics::{Phase, Timings};
 use crate::operation::{self, Job, Work, verdicts};
+use crate::reload::Generation;
 
 /// What an admitted dispatch holds while it waits.
 struct Ticket {
+    generation: Arc<Generation>,
     admitted: Admitted,
     run: Hold,
     place: OwnedSemaphorePermit,
@@ -49,12 +50,13 @@ impl Daemon {
         memory: Option<OwnedSemaphorePermit>,
     ) -> Result<Answer, ApiError> {
         controls::faults::arm();
-        let are_assets_intact = self.host.assets.are_intact();
+        let generation = self.services.generation();
+        let are_assets_intact = generation.builder.catalog.assets.are_intact();
         if self.readiness.obstacle().is_some() || !are_assets_intact {
             self.refresh_readiness().await;
         }
         let dispatch = &submitted.dispatch;
-        let admit = || self.admit(dispatch, is_streamed, are_assets_intact);
+        let admit = || self.admit(&generation, dispatch, is_streamed, are_assets_intact);
         let registered = self.registry.register(&dispatch.key(), &submitted.hash, Instant::now(), admit)?;
         let (live, ticket) = match registered {
             Registered::Repeat(known) => {
@@ -88,6 +90,7 @@ impl Daemon {
     /// The outer error refuses the request. The inner one is a denial, which gets a signed result.
     fn admit(
         &self,
+        generation: &Arc<Generation>,
         dispatch: &Dispatch,
         is_streamed: bool,
         are_assets_intact: bool,
@@ -102,9 +105,10 @@ impl Daemon {
                 "the host is NO_GO ({obstacle}); `sandbox-supervisor health` gives each cause and its fix"
             ));
         }
-        let manifest = &self.host.assets.manifest;
+        let catalog = &generation.builder.catalog;
+        let manifest = &catalog.assets.manifest;
         admission::check_roots(manifest, dispatch)?;
-        let approved = |profile: &str| self.host.approved.get(profile).map(|approved| &approved.paths);
+        let approved = |profile: &str| catalog.approved.get(profile).map(|approved| &approved.paths);
         let admitted = match admission::admit(manifest, dispatch, is_streamed, approved) {
             Ok(_) if dispatch.network == Network::ProxyOnly && !self.services.network.is_configured() => {
                 return Ok(Err(Verdict::new(Reason::ProxyOnlyUnavailable, Unavailable::NotConfigured.to_string())));
@@ -120,7 +124,7 @@ impl Daemon {
         let live_place = is_live.then(|| self.live_places.take(dispatch.run_key(), dispatch.operation.setup().state));
         let (live_place, place) = (live_place.transpose()?, self.capacity.join_queue()?);
         let run = self.services.store.hold_run(&dispatch.run_key())?;
-        Ok(Ok(Ticket { admitted, run, place, live_place }))
+        Ok(Ok(Ticket { generation: Arc::clone(generation), admitted, run, place, live_place }))
     }
 
     async fn queue(
@@ -161,8 +165,9 @@ impl Daemon {
             }
         };
         live.is_running.store(true, Ordering::Relaxed);
-        let Ticket { admitted, run, place, live_place } = ticket;
+        let Ticket { generation, admitted, run, place, live_place } = ticket;
         let job = Job {
+            generation,
             submitted,
             admitted,
             handle: Arc::clone(&live.handle),
@@ -186,12 +191,12 @@ impl Daemon {
         let (run, mut timings) = (dispatch.run_key(), Timings::after_queue(job.queued));
         if let Err(verdict) = self.results.start(&Subject::of(&job.submitted)) {
             drop((job.state.take(), holdings));
-            return self.publish(live, &job.submitted, verdict.into(), timings);
+            return self.publish(&job.generation, live, &job.submitted, verdict.into(), timings);
         }
         let Holdings { slots, live_place, run: hold, lasting } = holdings;
         self.services.store.begin(&hold, &run, dispatch.run_expire_seconds);
         let (parked, in_use) = self.pool.take(&job.admitted.kind);
-        let parked = parked.filter(Parked::is_current);
+        let parked = parked.filter(|parked| parked.is_built_by(&job.generation.builder) && parked.is_current());
         self.metrics.count_start(parked.is_some());
         let (mut slots, mut in_use) = (Some(slots), Some(in_use));
         let work = match live.sandbox.get().zip(live_place.as_ref()) {
@@ -206,7 +211,7 @@ impl Daemon {
         self.services.store.unpin_inputs(&live.key);
         self.services.store.touch(&run);
         drop((job.state.take(), slots, live_place, lasting, hold));
-        self.publish(live, &job.submitted, outcome, timings);
+        self.publish(&job.generation, live, &job.submitted, outcome, timings);
         drop((remains, in_use));
         self.has_worked.notify_one();
     }
@@ -214,7 +219,9 @@ impl Daemon {
     /// On another thread, since the disk may keep a result's write waiting.
     fn end_unstarted(self: Arc<Self>, live: Arc<Live>, submitted: Submitted, verdict: Verdict, queued: Duration) {
         let timings = Timings::after_queue(queued);
-        tokio::task::spawn_blocking(move || self.publish(&live, &submitted, verdict.into(), timings));
+        tokio::task::spawn_blocking(move || {
+            self.publish(&self.services.generation(), &live, &submitted, verdict.into(), timings)
+        });
     }
 
     fn remove_staged(&self, dispatch: &Dispatch) {
@@ -222,7 +229,14 @@ impl Daemon {
         tokio::task::spawn_blocking(move || store.remove_staged(&key));
     }
 
-    fn publish(&self, live: &Live, submitted: &Submitted, mut outcome: Outcome, mut timings: Timings) {
+    fn publish(
+        &self,
+        generation: &Generation,
+        live: &Live,
+        submitted: &Submitted,
+        mut outcome: Outcome,
+        mut timings: Timings,
+    ) {
         live.handle.seal();
         live.sandbox.get().into_iter().for_each(|sandbox| sandbox.end());
         if outcome.launched.is_none() {
@@ -233,7 +247,7 @@ impl Daemon {
             outcome.note(Verdict::new(Reason::StoreFull, format!("the streamed output could not be kept: {cause}")));
         }
         let subject = Subject::of(submitted);
-        let (result, _) = self.witness.sign(&subject, outcome);
+        let (result, _) = generation.witness.sign(&subject, outcome);
         let json = self.capacity.count_result(to_json(&result));
         timings.finished(Phase::Sign);
         self.failures.note(&result);

@@ -17,6 +17,7 @@ mod pool;
 mod pool_balance;
 mod readiness;
 mod registry;
+mod reload;
 mod result_budget;
 mod results;
 mod routes;
@@ -31,14 +32,16 @@ use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use config::Config;
+use parking_lot::Mutex;
 use policy::limits::ProfileLimits;
 use policy::{Root, SANDBOX_ID};
 use protocol::wire::{DEFAULT_PROFILE, Keys, ManifestView, ProfileView};
 pub use readiness::survey;
+pub use reload::ConfigSource;
 use sandbox::Builder;
 use sandbox::host::keys::KeyFiles;
 use sandbox::host::network::ProxyNetwork;
-use sandbox::host::{Host, Purpose, load};
+use sandbox::host::{Catalog, Host, Purpose, load};
 pub use server::{Stop, run_one, serve};
 use store::{DataDisk, Store};
 use tokio::runtime::Handle;
@@ -52,7 +55,8 @@ struct Daemon {
     config: Config,
     host: Arc<Host>,
     services: Arc<Services>,
-    witness: Witness,
+    /// Its lock lets one reload run at a time.
+    config_source: Mutex<ConfigSource>,
     keys: Keys,
     readiness: readiness::Readiness,
     registry: Arc<registry::Registry>,
@@ -70,10 +74,17 @@ struct Daemon {
 
 impl Daemon {
     /// Blocks, so it must not run on the runtime's own thread.
-    fn start(config: Config, development: bool, runtime: Handle) -> anyhow::Result<Arc<Self>> {
-        let host =
-            Arc::new(Host::acquire(&config, if development { Purpose::Development } else { Purpose::Production })?);
-        let (root, assets) = (&host.root, &host.assets);
+    fn start(
+        config: Config,
+        config_source: ConfigSource,
+        development: bool,
+        runtime: Handle,
+    ) -> anyhow::Result<Arc<Self>> {
+        let (host, catalog) =
+            Host::acquire(&config, if development { Purpose::Development } else { Purpose::Production })?;
+        let host = Arc::new(host);
+        let builder = Builder::new(Arc::clone(&host), catalog);
+        let (root, assets) = (&host.root, &builder.catalog.assets);
         let key_files = KeyFiles::new(&root.path, development);
         let key = key_files.load_or_create()?;
         let limits = assets.manifest.profile(DEFAULT_PROFILE).map_or_else(ProfileLimits::default, |one| one.limits);
@@ -87,8 +98,7 @@ impl Daemon {
         let store = Arc::new(Store::open(&artifacts, &states, config.store, disk)?);
         let rations = DiskRations::start(Arc::clone(&host), Arc::clone(&store))?;
         let network = ProxyNetwork::start(&config.network, &root.instance, runtime);
-        let services = Arc::new(Services { builder: Builder::new(Arc::clone(&host)), store, rations, network });
-        let readiness = readiness::Readiness::prove(&services.builder);
+        let readiness = readiness::Readiness::prove(&builder);
         if let Some(Err(error)) = host.quotas.as_ref().map(|_| root.keep_reserve()) {
             tracing::warn!(%error, "cannot hold back room for the next start");
         }
@@ -105,6 +115,8 @@ impl Daemon {
             manifest_hash: assets.manifest.hash.clone(),
         };
         let results = Arc::new(results::Results::open(root.path.join("results"), &config.admission, &witness)?);
+        let current = Arc::new(reload::Generation { builder, witness }).into();
+        let services = Arc::new(Services { host: Arc::clone(&host), current, store, rations, network });
         let pool = pool::Pool::start(Arc::clone(&services), &config, readiness.obstacle().is_none())?;
         Ok(Arc::new(Self {
             registry: Arc::clone(&results.registry),
@@ -122,33 +134,33 @@ impl Daemon {
             config,
             host,
             services,
-            witness,
+            config_source: Mutex::new(config_source),
             keys,
             readiness,
             results,
             pool,
         }))
     }
+}
 
-    fn manifest_view(&self) -> ManifestView {
-        let manifest = &self.host.assets.manifest;
-        let mut profiles = BTreeMap::new();
-        for (name, profile) in &manifest.profiles {
-            let view = ProfileView {
-                description: profile.description.clone(),
-                executables: self.host.approved[name].paths.iter().cloned().collect(),
-                other_programs: self.host.runtimes[&profile.runtime].other_programs(profile, &self.host.approved[name]),
-                executable_roots: profile.executable_roots.clone(),
-                path: manifest.runtimes[&profile.runtime].path.clone(),
-                browser: profile.browser.clone(),
-                network: profile.network.clone(),
-                egress: profile.egress.iter().map(ToString::to_string).collect(),
-                limits: serde_json::json!(profile.limits),
-            };
-            profiles.insert(name.clone(), view);
-        }
-        ManifestView { manifest: manifest.written.clone(), hash: manifest.hash.clone(), profiles }
+fn manifest_view(catalog: &Catalog) -> ManifestView {
+    let manifest = &catalog.assets.manifest;
+    let mut profiles = BTreeMap::new();
+    for (name, profile) in &manifest.profiles {
+        let view = ProfileView {
+            description: profile.description.clone(),
+            executables: catalog.approved[name].paths.iter().cloned().collect(),
+            other_programs: catalog.runtimes[&profile.runtime].other_programs(profile, &catalog.approved[name]),
+            executable_roots: profile.executable_roots.clone(),
+            path: manifest.runtimes[&profile.runtime].path.clone(),
+            browser: profile.browser.clone(),
+            network: profile.network.clone(),
+            egress: profile.egress.iter().map(ToString::to_string).collect(),
+            limits: serde_json::json!(profile.limits),
+        };
+        profiles.insert(name.clone(), view);
     }
+    ManifestView { manifest: manifest.written.clone(), hash: manifest.hash.clone(), profiles }
 }
 
 /// The JSON of one of our own types, all of which have one.

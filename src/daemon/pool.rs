@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use policy::admission::{Kind, RootKind};
 use policy::manifest::Handler;
 use protocol::wire::DEFAULT_PROFILE;
-use sandbox::Parked;
+use sandbox::{Builder, Parked};
 
 use super::pool_balance::{Level, Step, next_step};
 use crate::operation::Services;
@@ -70,7 +70,7 @@ impl Drop for InUse<'_> {
 impl Pool {
     pub fn start(services: Arc<Services>, config: &Config, is_ready: bool) -> anyhow::Result<Arc<Self>> {
         let mut stock = Stock { is_halted: !is_ready, ..Stock::default() };
-        if services.builder.host.assets.manifest.operations.contains_key(Handler::ExecArgv.name()) {
+        if services.generation().builder.catalog.assets.manifest.operations.contains_key(Handler::ExecArgv.name()) {
             let (profile, handler) = (DEFAULT_PROFILE.to_owned(), Handler::ExecArgv);
             let kind = Kind { profile, handler, probe: false, open: false, root: RootKind::Bare };
             let floor = config.pool.min.min(config.pool.max);
@@ -144,8 +144,10 @@ impl Pool {
     fn keep(&self) {
         loop {
             let _ = self.bell.read();
-            let are_assets_intact = self.services.builder.host.assets.are_intact();
-            let chore = self.next_chore(&mut self.stock.lock(), are_assets_intact);
+            let generation = self.services.generation();
+            let are_assets_intact = generation.builder.catalog.assets.are_intact();
+            let chore = self.next_chore(&mut self.stock.lock(), &generation.builder, are_assets_intact);
+            drop(generation);
             match chore {
                 Chore::Build(kind) => self.park(&kind),
                 Chore::Discard(sandbox) => {
@@ -163,7 +165,7 @@ impl Pool {
     }
 
     fn park(&self, kind: &Kind) {
-        let built = self.services.builder.build(kind).map_err(|unbuilt| unbuilt.error);
+        let built = self.services.generation().builder.build(kind).map_err(|unbuilt| unbuilt.error);
         let watched = built.and_then(|sandbox| {
             Ok(self.events.add(sandbox.liveness(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map(|()| sandbox)?)
         });
@@ -178,16 +180,23 @@ impl Pool {
         }
     }
 
-    fn next_chore(&self, stock: &mut Stock, are_assets_intact: bool) -> Chore {
+    fn next_chore(&self, stock: &mut Stock, builder: &Builder, are_assets_intact: bool) -> Chore {
         let idle_after = Duration::from_secs(self.bounds.idle_seconds);
         let must_empty = stock.is_closed || !are_assets_intact;
         let room = if must_empty { 0 } else { self.bounds.max.min(self.sandboxes_max.saturating_sub(stock.running)) };
+        let manifest = &builder.catalog.assets.manifest;
+        let is_offered = |kind: &Kind| {
+            manifest.profiles.contains_key(&kind.profile) && manifest.operations.contains_key(kind.handler.name())
+        };
+        stock.shelves.retain(|kind, shelf| is_offered(kind) || !shelf.parked.is_empty());
         let mut shelves: Vec<_> = stock.shelves.iter_mut().collect();
         shelves.sort_by_key(|(_, shelf)| std::cmp::Reverse(shelf.last_used));
         for (_, shelf) in shelves.iter_mut().filter(|(_, shelf)| shelf.last_used.elapsed() >= idle_after) {
             shelf.wanted = shelf.floor;
         }
-        let dead = |shelf: &Shelf| shelf.parked.iter().position(|sandbox| !sandbox.is_alive());
+        let dead = |shelf: &Shelf| {
+            shelf.parked.iter().position(|sandbox| !sandbox.is_alive() || !sandbox.is_built_by(builder))
+        };
         if let Some(sandbox) = shelves.iter_mut().find_map(|(_, shelf)| shelf.parked.remove(dead(shelf)?)) {
             return Chore::Discard(Box::new(sandbox));
         }

@@ -10,6 +10,8 @@ use sandbox::host::readiness::sysctls;
 use sandbox::host::{Host, Purpose, readiness};
 use sandbox::{Builder, trial};
 
+use crate::operation::Services;
+
 /// A proof costs one sandbox, so a flood of health requests shares one.
 const PROOF_LIFE: Duration = Duration::from_secs(1);
 /// Development mode runs without these, and says so in each result.
@@ -30,8 +32,8 @@ pub struct Readiness {
 }
 
 fn prove(builder: &Builder) -> Proof {
-    let host = &builder.host;
-    let mut checks = host.assets.checks();
+    let (host, assets) = (&builder.host, &builder.catalog.assets);
+    let mut checks = assets.checks();
     checks.extend(host.checks.iter().cloned());
     checks.extend([readiness::core_limit(), sysctls::check()]);
     checks.extend([readiness::namespaces(host.slots.range().map(|range| range.first)), readiness::seccomp()]);
@@ -39,8 +41,7 @@ fn prove(builder: &Builder) -> Proof {
     if !checks.iter().any(|check| is_fatal(&check)) {
         checks.extend(trial::run(builder));
     }
-    let bwrap_will_do =
-        host.assets.bwrap.as_ref().is_some_and(|bwrap| bwrap.is_at_least(OLDEST_DEVELOPMENT_BWRAP_MINOR));
+    let bwrap_will_do = assets.bwrap.as_ref().is_some_and(|bwrap| bwrap.is_at_least(OLDEST_DEVELOPMENT_BWRAP_MINOR));
     let may_waive = host.purpose == Purpose::Development && bwrap_will_do;
     let obstacles = checks.iter().filter(|check| if may_waive { is_fatal(check) } else { !check.ok });
     let names: Vec<&str> = obstacles.map(|check| check.name.as_str()).collect();
@@ -79,17 +80,35 @@ impl Readiness {
 
     /// Proves everything again if the last proof is old, or an asset or a setting has changed. While one is under
     /// way it returns at once.
-    pub fn refresh(&self, builder: &Builder) {
+    pub fn refresh(&self, services: &Services) {
         let Some(_alone) = self.proving.try_lock() else { return };
+        let builder = &services.generation().builder;
         let (is_old, was_ready) = {
             let proof = self.proof.lock();
             (proof.at.elapsed() > PROOF_LIFE, proof.obstacle.is_none())
         };
-        if is_old || (was_ready && (!builder.host.assets.are_intact() || self.unsafe_setting().is_some())) {
+        if is_old || (was_ready && (!builder.catalog.assets.are_intact() || self.unsafe_setting().is_some())) {
             let proof = prove(builder);
             log_change(self.proof.lock().obstacle.clone(), &proof);
             *self.proof.lock() = proof;
         }
+    }
+
+    /// Proves `builder`, and calls `swap` unless that would stop a daemon which serves.
+    pub fn replace(&self, builder: &Builder, swap: impl FnOnce()) -> anyhow::Result<()> {
+        let (_alone, proof) = (self.proving.lock(), prove(builder));
+        let mut current = self.proof.lock();
+        if let (None, Some(obstacle)) = (&current.obstacle, &proof.obstacle) {
+            let failed = proof.checks.iter().filter(|check| !check.ok && obstacle.contains(&check.name));
+            anyhow::bail!(
+                "the host would be NO_GO: {}",
+                Vec::from_iter(failed.map(|check| check.detail.as_str())).join("; ")
+            );
+        }
+        log_change(current.obstacle.clone(), &proof);
+        *current = proof;
+        swap();
+        Ok(())
     }
 
     /// Waits for a proof that is under way, whose sandbox must be gone before the daemon is.
@@ -98,12 +117,13 @@ impl Readiness {
     }
 
     /// `proxy_checks` is `None` where proxy-only is not configured.
-    pub fn health(&self, host: &Host, proxy_checks: Option<Vec<Check>>, is_draining: bool) -> Health {
+    pub fn health(&self, builder: &Builder, proxy_checks: Option<Vec<Check>>, is_draining: bool) -> Health {
+        let (host, assets) = (&builder.host, &builder.catalog.assets);
         let (mut checks, can_run) = {
             let proof = self.proof.lock();
             (proof.checks.clone(), proof.obstacle.is_none() && !is_draining)
         };
-        host.assets.note_edits(&mut checks);
+        assets.note_edits(&mut checks);
         let can_run = can_run && self.unsafe_setting().is_none();
         let development = host.purpose == Purpose::Development;
         if development {
@@ -126,13 +146,14 @@ impl Readiness {
             unenforced: if development { host.unenforced() } else { Vec::new() },
             supervisor_version: Some(build_info::VERSION.to_owned()),
             supervisor_build_id: Some(build_info::build_id()),
-            assets: host.assets.hashes(),
+            assets: assets.hashes(),
         }
     }
 }
 
 /// This host's checks with no daemon. The configuration's root must be a scratch folder.
 pub fn survey(config: &Config) -> anyhow::Result<Health> {
-    let builder = Builder::new(Arc::new(Host::acquire(config, Purpose::Survey)?));
-    Ok(Readiness::prove(&builder).health(&builder.host, None, false))
+    let (host, catalog) = Host::acquire(config, Purpose::Survey)?;
+    let builder = Builder::new(Arc::new(host), catalog);
+    Ok(Readiness::prove(&builder).health(&builder, None, false))
 }

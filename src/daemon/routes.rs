@@ -16,7 +16,7 @@ use futures_util::{StreamExt, stream};
 use protocol::routes;
 use protocol::wire::{
     self, ApiError, BODY_MAX_BYTES, CancelAnswer, CancelScope, CancelState, Dispatch, ErrorCode, OpId, OpKey, OpState,
-    Operation,
+    Operation, Reloaded,
 };
 use sandbox::command::Interruption;
 use serde_json::json;
@@ -43,6 +43,7 @@ pub fn router(daemon: &Arc<Daemon>) -> Router {
         .route(routes::PROGRESS, get(progress))
         .route(routes::HEALTH, get(health))
         .route(routes::MANIFEST, get(manifest))
+        .route(routes::RELOAD, post(reload))
         .route(routes::KEYS, get(async |State(daemon): Shared| Json(daemon.keys.clone())))
         .route(routes::OPENAPI, get(async || Json(protocol::wire::openapi())))
         .route(routes::METRICS, get(render_metrics))
@@ -82,7 +83,7 @@ impl Daemon {
     pub(super) async fn refresh_readiness(self: &Arc<Self>) {
         let daemon = Arc::clone(self);
         let refresh = off_thread(move || {
-            daemon.readiness.refresh(&daemon.services.builder);
+            daemon.readiness.refresh(&daemon.services);
             daemon.pool.ring();
         });
         let _ = tokio::time::timeout(PROOF_PATIENCE, refresh).await;
@@ -138,8 +139,11 @@ async fn health(State(daemon): Shared) -> Result<Response, ApiError> {
     }
     let health = off_thread(move || {
         let network = &daemon.services.network;
-        let mut health =
-            daemon.readiness.health(&daemon.host, network.is_configured().then(|| network.checks()), is_draining);
+        let mut health = daemon.readiness.health(
+            &daemon.services.generation().builder,
+            network.is_configured().then(|| network.checks()),
+            is_draining,
+        );
         health.checks.push(disk_admission::room_check(&daemon.services.store));
         health
     });
@@ -149,10 +153,17 @@ async fn health(State(daemon): Shared) -> Result<Response, ApiError> {
 }
 
 async fn manifest(State(daemon): Shared) -> Result<Response, ApiError> {
-    if !daemon.host.assets.has_manifest() {
+    let catalog = Arc::clone(&daemon.services.generation().builder.catalog);
+    if !catalog.assets.has_manifest() {
         return Err(ApiError::new(ErrorCode::HostNotReady, "the manifest does not match its pin"));
     }
-    Ok(([(header::CONTENT_TYPE, JSON)], off_thread(move || to_json(&daemon.manifest_view())).await?).into_response())
+    Ok(([(header::CONTENT_TYPE, JSON)], off_thread(move || to_json(&super::manifest_view(&catalog))).await?)
+        .into_response())
+}
+
+async fn reload(State(daemon): Shared) -> Result<Json<Reloaded>, ApiError> {
+    let refusal = |error| ApiError::new(ErrorCode::InvalidRequest, format!("nothing was reloaded: {error:#}"));
+    off_thread(move || daemon.reload()).await?.map(|manifest_hash| Json(Reloaded { manifest_hash })).map_err(refusal)
 }
 
 async fn render_metrics(State(daemon): Shared) -> Result<Response, ApiError> {

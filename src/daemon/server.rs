@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::socket::{self, Socket};
-use super::{Daemon, routes};
+use super::{ConfigSource, Daemon, routes};
 
 const CONNECTIONS_MAX: usize = 8192;
 /// For file transfers and health, beside one for each running operation.
@@ -77,8 +77,8 @@ fn new_runtime(config: &Config) -> std::io::Result<Runtime> {
         .build()
 }
 
-async fn start(config: Config, development: bool) -> anyhow::Result<Arc<Daemon>> {
-    spawn_blocking(move || Daemon::start(config, development, Handle::current())).await?
+async fn start(config: Config, source: ConfigSource, development: bool) -> anyhow::Result<Arc<Daemon>> {
+    spawn_blocking(move || Daemon::start(config, source, development, Handle::current())).await?
 }
 
 async fn release(daemon: Arc<Daemon>) {
@@ -90,15 +90,17 @@ async fn release(daemon: Arc<Daemon>) {
     .await;
 }
 
-pub fn serve(config: Config, development: bool, stop: Stop) -> anyhow::Result<()> {
+pub fn serve(source: ConfigSource, development: bool, stop: Stop) -> anyhow::Result<()> {
+    let config = source()?;
     let group = config.socket_group.as_deref().map(socket::group_id).transpose()?;
     socket::check_vacant(&config.socket)?;
     memory::use_few_arenas();
     let runtime = new_runtime(&config)?;
     let served = runtime.block_on(async {
         let stoppers = Stoppers::listen(stop)?;
-        let daemon = start(config, development).await?;
-        let served = listen(&daemon, group, stoppers).await;
+        let hangups = signal(SignalKind::hangup())?;
+        let daemon = start(config, source, development).await?;
+        let served = listen(&daemon, group, stoppers, hangups).await;
         release(daemon).await;
         served
     });
@@ -110,14 +112,19 @@ pub fn serve(config: Config, development: bool, stop: Stop) -> anyhow::Result<()
 pub fn run_one(mut config: Config, submitted: Submitted) -> anyhow::Result<Result<Bytes, ApiError>> {
     config.pool.max = 0;
     new_runtime(&config)?.block_on(async {
-        let daemon = start(config, false).await?;
+        let daemon = start(config, Box::new(|| anyhow::bail!("it has no socket to be asked on")), false).await?;
         let answer = async { Ok(daemon.submit(submitted, false, None).await?.spool.result().await) }.await;
         release(daemon).await;
         Ok(answer)
     })
 }
 
-async fn listen(daemon: &Arc<Daemon>, group: Option<u32>, mut stoppers: Stoppers) -> anyhow::Result<()> {
+async fn listen(
+    daemon: &Arc<Daemon>,
+    group: Option<u32>,
+    mut stoppers: Stoppers,
+    hangups: Signal,
+) -> anyhow::Result<()> {
     let socket = Socket::bind(&daemon.config.socket, group)?;
     announce(daemon);
     let connections = GracefulShutdown::new();
@@ -125,6 +132,7 @@ async fn listen(daemon: &Arc<Daemon>, group: Option<u32>, mut stoppers: Stoppers
         () = accept_all(daemon, &socket, &connections) => {}
         () = expire_runs(&daemon.services.store) => {}
         () = expire_results(daemon) => {}
+        () = reload_on_hangup(daemon, hangups) => {}
         () = shrink_when_idle(daemon) => {}
         () = drain_when_stopped(daemon, &mut stoppers) => {}
     }
@@ -135,7 +143,7 @@ async fn listen(daemon: &Arc<Daemon>, group: Option<u32>, mut stoppers: Stoppers
 
 /// A NO_GO daemon is started too: it must be there to say why.
 fn announce(daemon: &Daemon) {
-    let health = daemon.readiness.health(&daemon.host, None, false);
+    let health = daemon.readiness.health(&daemon.services.generation().builder, None, false);
     for check in health.checks.iter().filter(|check| check.fix.is_some()) {
         tracing::warn!(check = check.name, ok = check.ok, fix = check.fix, "{}", check.detail);
     }
@@ -164,6 +172,15 @@ async fn accept_all(daemon: &Arc<Daemon>, socket: &Socket, connections: &Gracefu
                 tracing::warn!(%error, "cannot accept a connection");
                 sleep(RETRY_PAUSE).await;
             }
+        }
+    }
+}
+
+async fn reload_on_hangup(daemon: &Arc<Daemon>, mut hangups: Signal) {
+    while hangups.recv().await.is_some() {
+        let daemon = Arc::clone(daemon);
+        if let Ok(Err(error)) = spawn_blocking(move || daemon.reload()).await {
+            tracing::error!("nothing was reloaded: {error:#}");
         }
     }
 }

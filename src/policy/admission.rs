@@ -194,7 +194,9 @@ fn check_approved(
         (true, None) => Ok(()),
         (true, Some(_)) => Err(Verdict::new(
             Reason::ExecutableNotFound,
-            format!("{path} is no program in the runtime of the profile {name}; install it and restart the supervisor"),
+            format!(
+                "{path} is no program in the runtime of the profile {name}; install it and run `sandbox-supervisor reload`"
+            ),
         )),
         (false, _) if profile.approves_any_program() => Err(not_allowed(format!(
             "the profile {name} does not approve {path} for a list; allow all (`allowAll`), or add it to the \

@@ -22,6 +22,8 @@ pub const CANCEL: &str = api!("/ops/{id}/cancel");
 pub const RUNS: &str = api!("/runs");
 pub const HEALTH: &str = api!("/health");
 pub const MANIFEST: &str = api!("/manifest");
+/// Only the supervisor has it.
+pub const RELOAD: &str = api!("/reload");
 pub const KEYS: &str = api!("/keys");
 pub const OPENAPI: &str = api!("/openapi.json");
 pub const METRICS: &str = "/metrics";

@@ -132,7 +132,8 @@ impl Sandbox {
     /// What its commands get.
     pub(crate) fn environment(&self) -> Environment {
         let (host, profile) = (&self.resources.host, &self.blueprint.profile);
-        let (runtime, size) = (&host.runtimes[&profile.runtime].runtime, host.machines.size(&self.limits));
+        let (runtime, size) =
+            (&self.blueprint.catalog.runtimes[&profile.runtime].runtime, host.machines.size(&self.limits));
         let (mut variables, scripts) = match self.image() {
             Some(image) => (environment::for_image(image, profile, size, self.home()), TOOL_FOLDER),
             None => (environment::generate(runtime, profile, size, self.home()), "/etc"),

@@ -16,7 +16,7 @@ use protocol::wire::{Digest, is_within};
 
 use crate::host::assets::Sealed;
 use crate::host::stamp::Stamp;
-use crate::host::{Host, tool};
+use crate::host::{Catalog, Host, tool};
 
 /// A runtime may mount hundreds of its folders, and none ever changes.
 const IMMUTABLE: &str = "/nix/store";
@@ -24,6 +24,7 @@ const IMMUTABLE: &str = "/nix/store";
 const KEPT_WITH_IMAGES_MAX: usize = 256;
 
 pub struct Blueprint {
+    pub catalog: Arc<Catalog>,
     pub kind: Kind,
     pub profile: Profile,
     pub plan: Plan,
@@ -53,6 +54,7 @@ fn bound_paths(plan: &Plan) -> Vec<PathBuf> {
 /// Builds sandboxes, warm and cold alike.
 pub struct Builder {
     pub host: Arc<Host>,
+    pub catalog: Arc<Catalog>,
     blueprints: Mutex<HashMap<(Kind, RootPlan), Arc<Blueprint>>>,
     filters: Mutex<HashMap<Variant, Arc<Sealed>>>,
     /// Known once the tool is installed.
@@ -60,8 +62,14 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new(host: Arc<Host>) -> Self {
-        Self { host, blueprints: Mutex::default(), filters: Mutex::default(), tool: OnceLock::new() }
+    pub fn new(host: Arc<Host>, catalog: Catalog) -> Self {
+        Self {
+            host,
+            catalog: Arc::new(catalog),
+            blueprints: Mutex::default(),
+            filters: Mutex::default(),
+            tool: OnceLock::new(),
+        }
     }
 
     pub(crate) fn blueprint(&self, kind: &Kind, root: RootPlan) -> anyhow::Result<Arc<Blueprint>> {
@@ -69,7 +77,7 @@ impl Builder {
         if let Some(blueprint) = blueprints.get(&key) {
             return Ok(Arc::clone(blueprint));
         }
-        let manifest = &self.host.assets.manifest;
+        let manifest = &self.catalog.assets.manifest;
         let entry = manifest.operations.get(kind.handler.name()).context("the manifest lacks the operation")?;
         let profile = manifest.profiles.get(&kind.profile).context("the manifest lacks the profile")?;
         let blueprint = Arc::new(self.draw(kind.clone(), entry.clone(), profile.clone(), root)?);
@@ -86,7 +94,7 @@ impl Builder {
         profile: Profile,
         root: RootPlan,
     ) -> anyhow::Result<Blueprint> {
-        let assets = &self.host.assets;
+        let assets = &self.catalog.assets;
         let profile = if kind.open { profile.opened() } else { profile };
         let bwrap = assets.bwrap.as_ref().context("there is no bubblewrap")?;
         let memfd = profile.memfd && entry.handler.spawns();
@@ -100,7 +108,7 @@ impl Builder {
             seccomp: filter.hash.clone(),
             manifest: assets.manifest.hash.clone(),
         };
-        let on_host = &self.host.runtimes[&profile.runtime];
+        let on_host = &self.catalog.runtimes[&profile.runtime];
         let (runtime, resolved) = (&on_host.runtime, &on_host.resolved);
         let plan = Plan::new(&Inputs {
             entry: &entry,
@@ -112,7 +120,14 @@ impl Builder {
             open: kind.open,
             root,
         });
-        Ok(Blueprint { bound_paths: bound_paths(&plan), kind, profile, plan, filter })
+        Ok(Blueprint {
+            catalog: Arc::clone(&self.catalog),
+            bound_paths: bound_paths(&plan),
+            kind,
+            profile,
+            plan,
+            filter,
+        })
     }
 
     fn tool(&self) -> anyhow::Result<Digest> {
@@ -128,7 +143,7 @@ impl Builder {
             return Ok(Arc::clone(filter));
         }
         let arch = Arch::native().context("there is no seccomp filter for this architecture")?;
-        let program = seccomp::compile(&self.host.assets.syscalls, variant, arch)?;
+        let program = seccomp::compile(&self.catalog.assets.syscalls, variant, arch)?;
         let filter = Arc::new(Sealed::new("seccomp", &program)?);
         Ok(Arc::clone(filters.entry(variant).or_insert(filter)))
     }

@@ -17,7 +17,7 @@ use policy::manifest::{PROBE_PATH, Profile};
 use policy::plan::access::{Access, Grants};
 use protocol::wire::{Reason, SandboxPath, is_within};
 
-use crate::host::Host;
+use crate::host::Catalog;
 use crate::host::runtime::Approved;
 use crate::observe::{View, real_path};
 
@@ -116,7 +116,7 @@ impl Allowlist<'_> {
     /// Finds each file, and lets the payload execute it and its helpers. An error may be a `Verdict`.
     pub(crate) fn apply(
         &self,
-        host: &Host,
+        catalog: &Catalog,
         profile: &Profile,
         view: &View,
         mut rules: Option<&mut Rules>,
@@ -124,7 +124,7 @@ impl Allowlist<'_> {
         if self.admitted.kind.open {
             return Ok(self.program.iter().try_for_each(|program| self.find_file(view, program).map(drop))?);
         }
-        let (runtime, approved) = (&host.runtimes[&profile.runtime], &host.approved[&self.admitted.kind.profile]);
+        let (runtime, approved) = (&catalog.runtimes[&profile.runtime], &catalog.approved[&self.admitted.kind.profile]);
         // A rule binds an inode, and an upgrade may have replaced the loader since the sandbox was parked.
         let (mut helpers, mut seen) = (Vec::from_iter(&runtime.runtime.loaders), BTreeSet::new());
         let mut allow = |file: OwnedFd, real: String, helpers: &mut Vec<_>| {

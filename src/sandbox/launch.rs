@@ -75,6 +75,10 @@ impl Parked {
         self.stamps == self.sandbox.blueprint.stamps()
     }
 
+    pub fn is_built_by(&self, builder: &Builder) -> bool {
+        Arc::ptr_eq(&self.sandbox.blueprint.catalog, &builder.catalog)
+    }
+
     /// Removes a sandbox that was never used, and says whether all of it went.
     pub fn discard(self) -> bool {
         self.sandbox.tear_down().is_complete()
@@ -132,7 +136,7 @@ impl Builder {
 
 fn acquire(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<()> {
     let (host, limits) = (Arc::clone(&resources.host), &blueprint.profile.limits);
-    ensure!(host.assets.are_intact(), "an asset no longer matches its pin");
+    ensure!(blueprint.catalog.assets.are_intact(), "an asset no longer matches its pin");
     resources.workspace.make(&host.workspaces, resources.uid).context("cannot make the workspace")?;
     if blueprint.kind.handler.spawns() {
         resources.machine = Some(host.machines.lend(limits).context("cannot generate /sys")?);
@@ -162,7 +166,7 @@ fn start(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<Sta
     let overlay = own_root::root_overlay(resources)?;
     let explain = if overlay.is_some() { own_root::explain } else { anyhow::Error::from };
     let started =
-        resources.host.spawner.spawn(Launch { overlay, ..describe(resources, blueprint, first_descriptors)? });
+        blueprint.catalog.spawner.spawn(Launch { overlay, ..describe(resources, blueprint, first_descriptors)? });
     resources.bwrap = Some(Arc::new(started.map_err(explain).context("cannot start bubblewrap")?));
 
     let pid = match gate.expect() {
@@ -196,7 +200,9 @@ fn start(resources: &mut Resources, blueprint: &Blueprint) -> anyhow::Result<Sta
     let (Report::Ready { confined }, sender) = gate.expect()? else { bail!("the shell did not report READY") };
     ensure!(sender == pid, "READY came from another process");
     ensure!(confined == ruleset.is_some(), "sandbox-init did not apply its Landlock ruleset");
-    let observed = view.verify(resources, &plan.layout).context("the sandbox differs from its plan")?;
+    let observed = view
+        .verify(resources, &blueprint.catalog.assets.capability_shell, &plan.layout)
+        .context("the sandbox differs from its plan")?;
     if let Some(cgroup) = &resources.cgroup {
         cgroup.limit_rates(&CgroupLimits::planned(&blueprint.profile.limits, host.io_device))?;
     }
@@ -215,7 +221,7 @@ fn describe(
     let argv = blueprint.plan.argv.iter().map(|word| {
         let path = match word {
             Word::Text(text) => text.into(),
-            Word::Etc => host.runtimes[&blueprint.profile.runtime].etc.clone(),
+            Word::Etc => blueprint.catalog.runtimes[&blueprint.profile.runtime].etc.clone(),
             Word::Machine => resources.machine.as_ref().context("there is no /sys to bind")?.path().to_owned(),
             Word::OwnRoot => own_root::path(resources),
             Word::Tool => tool::folder(&host.root.runs()),
@@ -225,15 +231,17 @@ fn describe(
     });
     let mut descriptors: Vec<_> = first_descriptors.collect();
     debug_assert_eq!(descriptors.len(), descriptor::GATE + 1);
-    descriptors
-        .extend([&host.assets.sandbox_init, &host.assets.capability_shell].map(|program| Arc::clone(&program.file)));
+    descriptors.extend(
+        [&blueprint.catalog.assets.sandbox_init, &blueprint.catalog.assets.capability_shell]
+            .map(|program| Arc::clone(&program.file)),
+    );
     descriptors.push(blueprint.filter.reopen()?);
     for _ in &blueprint.plan.layout.probe_copies {
-        descriptors.push(host.assets.probe.reopen()?);
+        descriptors.push(blueprint.catalog.assets.probe.reopen()?);
     }
     let at_most = |resource, wanted: u64| getrlimit(resource).map(|(_, hard)| (resource, [wanted.min(hard); 2]));
     Ok(Launch {
-        program: Arc::clone(&host.assets.bwrap.as_ref().context("there is no bubblewrap")?.file),
+        program: Arc::clone(&blueprint.catalog.assets.bwrap.as_ref().context("there is no bubblewrap")?.file),
         argv: controls::weakened(argv.collect::<anyhow::Result<_>>()?),
         descriptors,
         cgroup: resources.cgroup.as_ref().map(|cgroup| Arc::clone(&cgroup.folder)),

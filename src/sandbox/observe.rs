@@ -15,6 +15,7 @@ use policy::plan::mounts::{self, Layout, Mount};
 use protocol::wire::Observed;
 use sys::process::Process;
 
+use crate::host::assets::Sealed;
 use crate::host::read_text;
 use crate::host::readiness::NAMESPACES;
 use crate::resources::Resources;
@@ -93,7 +94,7 @@ impl View {
         mounts::verify(planned, &self.read("mountinfo")?).map_err(anyhow::Error::msg)
     }
 
-    pub fn verify(&self, resources: &Resources, layout: &Layout) -> anyhow::Result<Observed> {
+    pub fn verify(&self, resources: &Resources, shell: &Sealed, layout: &Layout) -> anyhow::Result<Observed> {
         let status = self.read("status")?;
         let held = ["CapInh", "CapPrm", "CapEff", "CapAmb"].map(|set| (set, field(&status, set)));
         let held = held.into_iter().filter(|(_, mask)| u64::from_str_radix(mask, 16) != Ok(0));
@@ -114,7 +115,7 @@ impl View {
         ensure!(field(&status, "NSpid").ends_with("\t1"), "the shell is not pid 1");
         ensure!(self.limit("Max core file size")?.iter().all(|limit| *limit <= 1), "it may dump core");
         self.verify_mounts(&layout.mounts)?;
-        self.verify_process(resources)?;
+        self.verify_process(resources, shell)?;
         Ok(observed)
     }
 
@@ -145,9 +146,8 @@ impl View {
     }
 
     /// That it is our shell, holds its streams and the gate alone, and is in its cgroup.
-    fn verify_process(&self, resources: &Resources) -> anyhow::Result<()> {
-        let (image, shell) =
-            (fstatat(&self.process, "exe", AtFlags::empty())?, fstat(&*resources.host.assets.capability_shell.file)?);
+    fn verify_process(&self, resources: &Resources, shell: &Sealed) -> anyhow::Result<()> {
+        let (image, shell) = (fstatat(&self.process, "exe", AtFlags::empty())?, fstat(&*shell.file)?);
         ensure!((image.st_dev, image.st_ino) == (shell.st_dev, shell.st_ino), "pid 1 is not the capability shell");
         let mut listing = Dir::openat(&self.process, "fd", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
         let names = listing

@@ -66,7 +66,7 @@ fn attempt(builder: &Builder) -> anyhow::Result<Option<(Errno, bool)>> {
         seccomp: SeccompProfile::Base,
     };
     let limits = ProfileLimits { workspace_output_max_bytes: BYTE_LIMIT_STEP, ..ProfileLimits::default() };
-    let default = builder.host.assets.manifest.profile(DEFAULT_PROFILE).context("there is no default profile")?;
+    let default = builder.catalog.assets.manifest.profile(DEFAULT_PROFILE).context("there is no default profile")?;
     let kind = Kind { profile: DEFAULT_PROFILE.to_owned(), handler, probe: false, open: false, root: RootKind::Bare };
     let blueprint = Arc::new(builder.draw(kind, entry, Profile { limits, ..default.clone() }, RootPlan::Bare)?);
     let admitted = builder.build_from(blueprint, None).and_then(|parked| parked.admit(limits, false, None));

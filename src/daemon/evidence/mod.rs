@@ -14,7 +14,8 @@ use protocol::wire::{
 use serde_json::{Map, Value, json};
 pub use subject::Subject;
 
-/// What is the same in every result of one daemon.
+/// What is the same in every result under one manifest.
+#[derive(Clone)]
 pub struct Witness {
     pub key: SigningKey,
     pub development: bool,

@@ -37,6 +37,7 @@ const ADMITTED_BYTES: u64 = 1 << 20;
 
 struct Importer {
     services: Arc<Services>,
+    generation: Arc<crate::reload::Generation>,
     org: OrgId,
     admitted: Admitted,
     handle: Arc<CommandHandle>,
@@ -76,12 +77,13 @@ async fn receive(daemon: &Daemon, params: &Params, uri: &Uri, body: &mut BodyDat
     if let Some(obstacle) = daemon.readiness.obstacle().or_else(stopping) {
         return Err(ApiError::new(ErrorCode::HostNotReady, format!("the host takes no work ({obstacle})")));
     }
-    let (admitted, place) = (admit(&daemon.host.assets.manifest)?, daemon.capacity.join_queue()?);
+    let generation = daemon.services.generation();
+    let (admitted, place) = (admit(&generation.builder.catalog.assets.manifest)?, daemon.capacity.join_queue()?);
     let (berth, turn) = (daemon.disk_admission.berth(&org, &admitted).await, daemon.capacity.turn(&admitted).await);
     let handle = Arc::new(CommandHandle::new().map_err(StoreError::from)?);
     let (services, booking, abandon) =
         (Arc::clone(&daemon.services), Arc::clone(&turn.booking), Abandon(Arc::clone(&handle)));
-    let importer = Importer { services, org, admitted, handle, booking };
+    let importer = Importer { services, generation, org, admitted, handle, booking };
 
     let (upload, feed) = Upload::of(body);
     let work = off_thread(move || (importer.import(name, is_shared, upload), place, berth, turn).0);
@@ -123,8 +125,11 @@ impl Importer {
     /// Unpacks the next layer over `stack`, and returns the hash of its tar.
     fn unpack(&self, upload: &mut Upload, stack: &Pins, draft: &Draft, field: &str) -> Result<Digest, ApiError> {
         let (services, limits) = (&self.services, self.admitted.limits);
-        let built =
-            services.builder.build_empty(&self.admitted.kind).and_then(|parked| parked.admit(limits, false, None));
+        let built = self
+            .generation
+            .builder
+            .build_empty(&self.admitted.kind)
+            .and_then(|parked| parked.admit(limits, false, None));
         let (mut sandbox, _) = built.map_err(|unbuilt| refusal(&unbuilt.error))?;
         let project = draft.project().map_err(StoreError::from)?.map(|project| (Root::Tmp, project));
         let ration = services.rations.enter(&self.org, &self.handle, project.into_iter(), &limits);

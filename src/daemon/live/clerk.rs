@@ -199,7 +199,7 @@ impl Desk for Clerk<'_> {
         outcome
             .extensions
             .insert("live".to_owned(), json!(LiveEvidence::Open { idle_ms: self.idle.as_millis() as u64 }));
-        let (opening, link) = self.daemon.witness.sign(&self.subject, outcome);
+        let (opening, link) = self.job.generation.witness.sign(&self.subject, outcome);
         let opening = to_json(&opening);
         self.log.write([&opening[..], b"\n"].concat());
         self.chain = Some(Chain { opening_link: link.clone(), head: link, receipts: 0 });
@@ -245,7 +245,7 @@ impl Desk for Clerk<'_> {
             outcome.note(Verdict::new(Reason::StoreFull, format!("its output could not be kept: {cause}")));
         }
         let chain = self.chain.as_mut().context("the sandbox is not open")?;
-        let receipt = chain.extend(&self.daemon.witness, &self.subject, requested, ended, outcome);
+        let receipt = chain.extend(&self.job.generation.witness, &self.subject, requested, ended, outcome);
         let json = to_json(&receipt);
         self.log.write([&json[..], b"\n"].concat());
         {

@@ -13,14 +13,16 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use controls::faults::{Step, checkpoint};
+use parking_lot::RwLock;
 use policy::Root;
 use policy::admission::{Admitted, Verdict};
 use protocol::wire::{ArtifactPath, Dispatch, EndedBy, Limits, Network, OVERFLOW_FOLDER, Reason, Submitted};
 use sandbox::command::{CommandHandle, End, Ended, Forward, Running};
+use sandbox::host::Host;
 use sandbox::host::load::{Booking, Demand};
 use sandbox::host::network::ProxyNetwork;
 use sandbox::usage::Spent;
-use sandbox::{Allowlist, Builder, Parked, Resources, Sandbox, Stopped, TornDown, Unbuilt};
+use sandbox::{Allowlist, Parked, Resources, Sandbox, Stopped, TornDown, Unbuilt};
 use serde_json::json;
 use store::{StateLease, Store};
 
@@ -31,16 +33,25 @@ use crate::disk_rations::{DiskRation, DiskRations};
 use crate::evidence::{Launched, Outcome};
 use crate::live::Clerk;
 use crate::metrics::{Phase, Timings};
+use crate::reload::Generation;
 
 /// What operations share.
 pub struct Services {
-    pub builder: Builder,
+    pub host: Arc<Host>,
+    pub current: RwLock<Arc<Generation>>,
     pub store: Arc<Store>,
     pub rations: Arc<DiskRations>,
     pub network: ProxyNetwork,
 }
 
+impl Services {
+    pub fn generation(&self) -> Arc<Generation> {
+        Arc::clone(&self.current.read())
+    }
+}
+
 pub struct Job {
+    pub generation: Arc<Generation>,
     pub submitted: Submitted,
     pub admitted: Admitted,
     pub handle: Arc<CommandHandle>,

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use policy::admission::{Admitted, Verdict, images_not_permitted};
+use policy::admission::{Verdict, images_not_permitted};
 use protocol::wire::{Dispatch, OrgId, Reason, RunKey, SandboxPath};
 use sandbox::{Parked, Sandbox, Shown, Unbuilt};
 use serde_json::json;
@@ -16,7 +16,8 @@ fn snapshot(store: &Store, org: &OrgId, id: &str) -> anyhow::Result<HeldBase> {
     Ok(store.hold_snapshot(org, id)?.ok_or_else(|| Verdict::new(Reason::SnapshotNotFound, message()))?)
 }
 
-fn hold_base(services: &Services, dispatch: &Dispatch, admitted: &Admitted) -> anyhow::Result<Option<HeldBase>> {
+fn hold_base(services: &Services, job: &Job) -> anyhow::Result<Option<HeldBase>> {
+    let (dispatch, admitted) = (&job.submitted.dispatch, &job.admitted);
     let (setup, org, kind) = (dispatch.operation.setup(), &dispatch.org_id, &admitted.kind);
     let held = match (setup.image, setup.snapshot) {
         (Some(name), _) => services.store.hold_image(org, &name.parse()?)?.ok_or_else(|| {
@@ -27,15 +28,15 @@ fn hold_base(services: &Services, dispatch: &Dispatch, admitted: &Admitted) -> a
         (None, None) => return Ok(None),
     };
     // Admission cannot know that a snapshot is built on an image.
-    let profile = services.builder.host.assets.manifest.profile(&kind.profile);
+    let profile = job.generation.builder.catalog.assets.manifest.profile(&kind.profile);
     let refusal = profile.filter(|_| held.base.image.is_some()).and_then(|profile| images_not_permitted(kind, profile));
     refusal.map_or(Ok(Some(held)), |refusal| Err(refusal.into()))
 }
 
 /// A sandbox on the dispatch's image or snapshot, or else `parked`, or else a new one.
 pub fn build(services: &Services, job: &Job, parked: Option<Parked>) -> Result<Parked, Unbuilt> {
-    let (builder, kind) = (&services.builder, &job.admitted.kind);
-    let held = hold_base(services, &job.submitted.dispatch, &job.admitted);
+    let (builder, kind) = (&job.generation.builder, &job.admitted.kind);
+    let held = hold_base(services, job);
     match held.map_err(|error| Unbuilt { error, torn_down: None })? {
         Some(held) => builder.build_on(kind, Arc::clone(&held.base), Box::new(held)),
         None => parked.map_or_else(|| builder.build(kind), Ok),

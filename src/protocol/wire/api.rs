@@ -90,6 +90,14 @@ pub struct ManifestView {
     pub profiles: BTreeMap<String, ProfileView>,
 }
 
+/// `POST /v1/sandbox/reload`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[cfg_attr(not(feature = "server"), non_exhaustive)]
+pub struct Reloaded {
+    pub manifest_hash: Digest,
+}
+
 /// What one profile allows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

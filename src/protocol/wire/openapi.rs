@@ -201,6 +201,7 @@ fn other_routes() -> Vec<Route> {
     vec![
         health,
         route("get", routes::MANIFEST, "manifest", "The manifest and its profiles", body("ManifestView")),
+        route("post", routes::RELOAD, "reload", "Supervisor only: take up a changed manifest", body("Reloaded")),
         route("get", routes::KEYS, "keys", "The public keys that sign results", body("Keys")),
         route("get", routes::OPENAPI, "openapi", "This document", any_object()),
         route("get", routes::USAGE, "usage", "How much the run holds", body("RunUsage")),

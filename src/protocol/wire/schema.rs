@@ -22,6 +22,7 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<Health>(),
         generator.subschema_for::<ManifestView>(),
         generator.subschema_for::<Keys>(),
+        generator.subschema_for::<super::Reloaded>(),
         generator.subschema_for::<CancelScope>(),
         generator.subschema_for::<CancelAnswer>(),
         generator.subschema_for::<OpStatus>(),

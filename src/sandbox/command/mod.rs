@@ -64,8 +64,7 @@ pub enum Stdin<'a> {
 impl Sandbox {
     /// Says what its command may execute. An error may be a `Verdict`.
     pub fn allow(&mut self, allowlist: &Allowlist<'_>) -> anyhow::Result<()> {
-        let (host, blueprint) = (&self.resources.host, &self.blueprint);
-        allowlist.apply(host, &blueprint.profile, &self.view, self.rules.as_mut())
+        allowlist.apply(&self.blueprint.catalog, &self.blueprint.profile, &self.view, self.rules.as_mut())
     }
 
     /// Sends GO. After an error, which may be a `Verdict`, no payload has run.

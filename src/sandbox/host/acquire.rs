@@ -1,6 +1,5 @@
 //! Takes each layer from the host at start, and records why where it cannot.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -17,11 +16,9 @@ use super::assets::Assets;
 use super::delegation::{self, Branch};
 use super::machine::Machines;
 use super::root::RootFolder;
-use super::runtime::{Approved, HostRuntime};
 use super::slots::{Slots, UidRange};
-use super::spawner::Spawner;
 use super::workspace::Workspaces;
-use super::{readiness, stage};
+use super::{Catalog, readiness};
 
 const QUOTA_FIX: &str = "put the root on XFS mounted with prjquota (or ext4 with project quotas), or run as root with \
                          xfsprogs and loop devices, so that the daemon can make its own image";
@@ -37,10 +34,6 @@ pub enum Purpose {
 pub struct Host {
     pub purpose: Purpose,
     pub root: RootFolder,
-    pub assets: Assets,
-    pub runtimes: BTreeMap<String, HostRuntime>,
-    /// By profile.
-    pub approved: BTreeMap<String, Arc<Approved>>,
     pub machines: Arc<Machines>,
     pub slots: Slots,
     pub cgroups: Option<Branch>,
@@ -50,7 +43,7 @@ pub struct Host {
     pub image: Option<Arc<Image>>,
     pub landlock_abi: Option<u32>,
     pub workspaces: Workspaces,
-    pub spawner: Spawner,
+    pub has_current_bwrap: bool,
     /// What was found at start.
     pub checks: Vec<Check>,
 }
@@ -63,7 +56,7 @@ fn note<T>(checks: &mut Vec<Check>, layer: Result<T, Check>, passed: impl FnOnce
 
 impl Host {
     /// Also sweeps what a crash left. A missing layer is a failed check; a mistake of the operator's is an error.
-    pub fn acquire(config: &Config, purpose: Purpose) -> anyhow::Result<Self> {
+    pub fn acquire(config: &Config, purpose: Purpose) -> anyhow::Result<(Self, Catalog)> {
         prepare_process()?;
         let assets = Assets::load(config)?;
         let root = RootFolder::lock(&config.root)?;
@@ -95,20 +88,10 @@ impl Host {
             checks.push(Check::failed("recovery", format!("cannot remove what an earlier daemon left: {error}"), fix));
         }
         let generated = root.fresh_etc_folder()?;
-        let (runtimes, approved) = load_runtimes(config, &assets, &root, &generated)?;
-        let sources = runtimes.values().flat_map(|runtime| &runtime.resolved.binds).map(|bind| &bind.source);
-        let needed: Vec<_> =
-            sources.chain(assets.bwrap.as_ref().map(|bwrap| &bwrap.path)).flat_map(std::fs::canonicalize).collect();
-        let spawner = Spawner::start(|| range.as_ref().map_or(Ok(()), |_| stage::enter(&root.path, &needed)))
-            .context("a folder above the root is closed to other users (chmod o+x it)")?;
         let slots = Slots::new(range, config.uids.count);
-        Ok(Self {
+        let host = Self {
             purpose,
             root,
-            assets,
-            runtimes,
-            approved,
-            // No runtime can have this name.
             machines: Machines::new(generated.join(".sys")),
             slots,
             cgroups,
@@ -117,9 +100,10 @@ impl Host {
             image,
             landlock_abi,
             workspaces,
-            spawner,
+            has_current_bwrap: assets.bwrap.as_ref().is_none_or(|bwrap| bwrap.is_at_least(12)),
             checks,
-        })
+        };
+        Catalog::new(&host, config, assets).map(|catalog| (host, catalog))
     }
 
     /// The layers that sandboxes are built without. In production any of them means NO_GO.
@@ -128,7 +112,7 @@ impl Host {
             (Unenforced::Cgroup, self.io_device.is_some()),
             (Unenforced::Quota, self.quotas.is_some()),
             (Unenforced::HostUid, self.slots.range().is_some()),
-            (Unenforced::BwrapVersion, self.assets.bwrap.as_ref().is_none_or(|bwrap| bwrap.is_at_least(12))),
+            (Unenforced::BwrapVersion, self.has_current_bwrap),
         ];
         layers.into_iter().filter(|(_, is_there)| !is_there).map(|(layer, _)| layer).collect()
     }
@@ -210,24 +194,4 @@ fn take_quotas(
 fn is_mount_point(folder: &Path) -> bool {
     let device = |path: &Path| nix::sys::stat::stat(path).map(|found| found.st_dev).ok();
     device(folder) != device(&folder.join(".."))
-}
-
-type Loaded = (BTreeMap<String, HostRuntime>, BTreeMap<String, Arc<Approved>>);
-
-fn load_runtimes(config: &Config, assets: &Assets, root: &RootFolder, etc: &Path) -> anyhow::Result<Loaded> {
-    let manifest = &assets.manifest;
-    let (mut runtimes, mut approved, mut expanded) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-    let private = [root.path.as_path(), &config.socket];
-    for (name, profile) in &manifest.profiles {
-        if !runtimes.contains_key(&profile.runtime) {
-            let name = &profile.runtime;
-            let runtime = HostRuntime::load(name, &manifest.runtimes[name], etc.join(name), &private);
-            runtimes.insert(name.clone(), runtime.map_err(|error| assets.locate(error))?);
-        }
-        // Profiles often approve the same folders, and reading one takes a while.
-        let programs = expanded.entry((&profile.runtime, &profile.executables));
-        let programs = programs.or_insert_with(|| Arc::new(runtimes[&profile.runtime].expand(&profile.executables)));
-        approved.insert(name.clone(), Arc::clone(programs));
-    }
-    Ok((runtimes, approved))
 }

@@ -23,8 +23,8 @@ use sys::spawn::run_tool;
 
 use super::stamp::Stamp;
 
-const RESTORE: &str = "restore the file, or update its pin under [pins], and restart the supervisor";
-const TAKE_UP: &str = "restart the supervisor to take up the change";
+const RESTORE: &str = "restore the file, or update its pin under [pins], and reload or restart the supervisor";
+const TAKE_UP: &str = "run `sandbox-supervisor reload`, or for bubblewrap restart the supervisor";
 const INSTALL_BWRAP: &str = "install bubblewrap 0.12.0 or later, or name it with `bwrap` in the configuration";
 
 pub struct Assets {
@@ -136,7 +136,7 @@ impl Asset {
     fn edit(&self) -> Option<Check> {
         let file = self.file.as_ref().filter(|_| !self.has_pin)?;
         let change = file.change(&self.hash).filter(|_| self.breach().is_none())?;
-        let detail = format!("{} {change}; the supervisor goes on with what it read at start", file.path.display());
+        let detail = format!("{} {change}; the supervisor goes on with what it read before", file.path.display());
         self.edit_logged.call_once(|| tracing::warn!(check = self.name, fix = TAKE_UP, "{detail}"));
         Some(Check::warning(self.name, detail, TAKE_UP))
     }
@@ -292,7 +292,7 @@ impl Assets {
         self.faults.is_empty() && self.loaded.iter().all(|asset| asset.breach().is_none())
     }
 
-    /// Puts a warning in the place of the check of each file that a restart would take up.
+    /// Puts a warning in the place of the check of each file that a reload would take up.
     pub fn note_edits(&self, checks: &mut [Check]) {
         for edit in self.loaded.iter().filter_map(Asset::edit) {
             if let Some(check) = checks.iter_mut().find(|check| check.ok && check.name == edit.name) {

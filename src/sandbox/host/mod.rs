@@ -3,6 +3,7 @@
 mod acquire;
 pub mod assets;
 pub mod brake;
+mod catalog;
 pub mod cgroup;
 pub mod delegation;
 mod etc;
@@ -26,6 +27,7 @@ use std::io::{self, Read};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use acquire::{Host, Purpose};
+pub use catalog::Catalog;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, fstatat};

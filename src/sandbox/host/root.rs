@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, bail, ensure};
 use protocol::wire::Digest;
@@ -100,6 +101,13 @@ impl RootFolder {
         let path = self.path.join("runtime-etc");
         tree::empty(passage(&path)?.as_fd())?;
         Ok(path)
+    }
+
+    /// A folder in that one, which no earlier call has given.
+    pub fn new_etc_folder(&self) -> io::Result<PathBuf> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let path = self.path.join("runtime-etc").join(MADE.fetch_add(1, Ordering::Relaxed).to_string());
+        passage(&path).map(|_| path)
     }
 }
 
