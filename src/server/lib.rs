@@ -1,5 +1,6 @@
 //! What the supervisor's, the worker's and the gateway's servers share.
 
+mod heartbeat;
 mod held;
 mod metrics;
 mod stall;
@@ -20,6 +21,7 @@ use hyper_util::service::TowerToHyperService;
 use protocol::wire::{ApiError, ErrorCode, Invalid, NDJSON, RunKey, body_too_large};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+pub use self::heartbeat::with_heartbeat;
 pub use self::held::holding;
 pub use self::metrics::metrics_response;
 use self::stall::StallLimit;

@@ -145,6 +145,20 @@ class LiveFleet(TwoHosts):
         wait_for(lambda: "completed" in self.one.trail(box.sent), "its end")
         self.assertEqual(box.close()["extensions"]["live"]["endedBy"], "idle")
 
+    def test_a_host_that_stops_or_crashes_leaves_a_true_record(self):
+        for name, number in (("host-a", signal.SIGTERM), ("host-b", signal.SIGKILL)):
+            box = self.open(run=self.run_on(name))
+            box.shell("true")
+            self.hosts[name].stop(number)
+            self.hosts[name].start()
+            refused = box.post("/commands", {"id": "late", "argv": ["true"]})
+            self.assert_refused(refused, 410, "sandbox_ended")
+            self.assertNotEqual((result := box.close())["status"], "ok")
+            self.assertEqual(self.one.trail(box.sent)[:3], ["requested", "opened", "receipt"])
+            recorded = self.one.events(box.sent)[3]["evidence"]
+            self.assertEqual(recorded["signature"], result["signature"])
+        self.site.must("ledger", "verify")
+
     def test_a_one_shot_operation_takes_input_as_it_comes(self):
         sent = exec_argv(["cat"], openStdin=True)
         stdin = f"{run_path(sent['runId'])}/ops/{sent['id']}/stdin?offset=0&close=true"

@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header;
@@ -19,8 +18,6 @@ use crate::spool::{Spool, line_of, started_line};
 
 /// A piped command waits while this much of its output is unread.
 const UNREAD_MAX_BYTES: usize = 256 << 10;
-/// Only a write shows that a reader has left, so a silent answer gets a space this often.
-const HEARTBEAT: Duration = Duration::from_secs(2);
 
 pub enum Lines {
     Kept(Arc<Spool>),
@@ -95,7 +92,7 @@ impl Lines {
                 output.chain(last.into_stream()).boxed()
             }
         };
-        ndjson(with_heartbeat(without_lines(pieces, skipped)))
+        server::with_heartbeat(ndjson(without_lines(pieces, skipped)))
     }
 }
 
@@ -114,23 +111,6 @@ pub fn without_lines(pieces: Pieces, mut count: u64) -> Pieces {
         piece
     };
     futures_util::TryStreamExt::map_ok(pieces, skip).boxed()
-}
-
-fn with_heartbeat(pieces: Pieces) -> Pieces {
-    let next = async |(mut pieces, is_between_lines): (Pieces, bool)| {
-        let piece = match tokio::time::timeout(HEARTBEAT, pieces.next()).await {
-            Ok(piece) => piece?,
-            Err(_) => {
-                return Some((
-                    Ok(Bytes::from_static(if is_between_lines { b" " } else { b"" })),
-                    (pieces, is_between_lines),
-                ));
-            }
-        };
-        let last = piece.as_ref().ok().and_then(|piece| piece.last().copied());
-        Some((piece, (pieces, last.map_or(is_between_lines, |last| last == b'\n'))))
-    };
-    stream::unfold((pieces, true), next).boxed()
 }
 
 #[cfg(test)]

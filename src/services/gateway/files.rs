@@ -204,7 +204,7 @@ pub async fn serve(
         tenant.must_be(&file.run.org)?;
         let clearance = gateway.authority.clearance()?;
         let lane = tenant.org.requests.enter().await?;
-        if file.method == Method::DELETE && file.route == routes::of_run(routes::RUN, &file.run) {
+        if deletes_the_run(&file) {
             settle_run(&gateway, file.run.clone(), &clearance).await?;
         }
         let claim = match file.is_upload() {
@@ -226,6 +226,11 @@ pub async fn serve(
         Ok(whereabouts) => gateway.detach(forward(gateway.clone(), transfer, whereabouts, request.into_body())).await?,
         Err(error) => Ok(forwarding::refuse(request, error)),
     }
+}
+
+fn deletes_the_run(file: &FileRequest) -> bool {
+    file.method == Method::DELETE
+        && file.route.split('?').next() == Some(routes::of_run(routes::RUN, &file.run).as_str())
 }
 
 async fn remark_in(request: Request, file: &FileRequest) -> Result<(Request, Remark), ApiError> {
@@ -253,6 +258,9 @@ async fn forward(
     let answer = gateway.workers.send(file.with_length(request), body, file.timeout()).await;
     if let Some(host) = host.filter(|_| !file.method.is_safe()) {
         gateway.check_stayed(&file.run, &whereabouts).await?;
+        if answer.is_ok() && deletes_the_run(&file) {
+            gateway.note_deleted(&file.run, &whereabouts).await?;
+        }
         measure(&gateway, &file.run, host).await;
     }
     claim.map_or(Ok(()), |claim| claim.end(&gateway, answer.is_ok()))?;

@@ -7,7 +7,7 @@ use axum::http::Method;
 use client::transport::{Body, escaped, whole};
 use protocol::routes;
 use protocol::wire::{
-    ApiError, ArtifactList, ArtifactPath, Attributes, ErrorCode, OpId, RunKey, UploadOptions, unescape_name,
+    ApiError, ArtifactList, ArtifactPath, Attributes, ErrorCode, OpId, RunKey, RunUsage, UploadOptions, unescape_name,
 };
 use tokio::time::sleep;
 
@@ -96,6 +96,15 @@ impl Gateway {
         Err(ApiError::new(ErrorCode::AtCapacity, "the run moved to another host meanwhile; send this again"))
     }
 
+    /// A run that is deleted loses its expiry, so a later move must not bring that back.
+    pub(super) async fn note_deleted(&self, run: &RunKey, before: &Whereabouts) -> Result<(), ApiError> {
+        if before.loose.is_none() {
+            return Ok(());
+        }
+        let own = run.clone();
+        self.record(&run.org, move |ledger| loose::update(ledger, &own, &Unlisted::default())).await
+    }
+
     /// Does what it takes for the next attempt to get further.
     pub(super) async fn overcome(
         &self,
@@ -120,16 +129,24 @@ impl Gateway {
 
     async fn move_run(&self, mut right: Move) -> Result<(), ApiError> {
         let plan = right.clone();
-        let mut copy = std::pin::pin!(self.copy_run(&plan));
-        let copied = loop {
-            if let Ok(copied) = tokio::time::timeout(LEASE / 4, &mut copy).await {
-                break copied;
-            }
+        // A run of this name may have been made on that host's own socket, and a failure must not erase it.
+        let usage =
+            self.workers.request_at(Method::GET, &routes::of_run(routes::USAGE, &plan.run), &plan.run, Some(&plan.to));
+        let usage = self.workers.ask::<RunUsage>(usage, whole(""), DOCUMENT_MAX_BYTES);
+        let mut copy = std::pin::pin!(async {
+            let was_empty = usage.await.is_ok_and(|usage| usage.files == 0);
+            (self.copy_run(&plan).await, was_empty)
+        });
+        let (copied, was_empty) = loop {
+            let ended = tokio::time::timeout(LEASE / 4, &mut copy).await;
             let renewed = self.ledger.write(plan.run.org.clone(), move |ledger| right.renew(ledger)).await?;
             right = renewed
                 .ok_or_else(|| ApiError::new(ErrorCode::AtCapacity, "the run's move was interrupted; try again"))?;
+            if let Ok(ended) = ended {
+                break ended;
+            }
         };
-        if copied.is_err() {
+        if copied.is_err() && was_empty {
             self.leave(&plan.run, &plan.to).await;
         }
         let is_copied = copied.is_ok();
@@ -147,8 +164,6 @@ impl Gateway {
     }
 
     async fn copy_run(&self, plan: &Move) -> Result<(), NoResult> {
-        // An earlier attempt may have left files that the run has deleted since.
-        self.leave(&plan.run, &plan.to).await;
         self.copy_entries(plan, routes::STATE, None, &BTreeSet::new()).await?;
         let lasting = self.copy_entries(plan, routes::ARTIFACTS, None, &BTreeSet::new()).await?;
         for id in &plan.loose.unlisted.staged_for {

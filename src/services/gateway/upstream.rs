@@ -7,8 +7,8 @@ use anyhow::Context;
 use client::transport::{Body, Endpoint, Transport, TransportError, read_whole, whole};
 use config::Config;
 use config::files;
-use futures_util::future::join_all;
-use http::{Method, Response, StatusCode, header};
+use futures_util::{StreamExt, stream};
+use http::{Method, Response, StatusCode};
 use protocol::routes;
 use protocol::wire::{ApiError, Digest, ErrorBody, ErrorCode, RunKey, check_id};
 use serde::de::DeserializeOwned;
@@ -19,8 +19,9 @@ use crate::forwarding::{self, ANSWER_TIMEOUT, HOST_HEADER, RUN_HEADER, SMALL_BOD
 
 const MESSAGE_MAX_CHARS: usize = 400;
 const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
-/// The made-up runs that are placed together when hosts are looked for.
-const PROBES_AT_ONCE: usize = 32;
+/// The made-up runs that are placed when hosts are looked for.
+const PROBES_A_ROUND: usize = 32;
+const PROBES_AT_ONCE: usize = 4;
 const PROBES_MAX: usize = 16_384;
 
 /// No result came.
@@ -92,11 +93,6 @@ impl NoResult {
             | ErrorCode::CutoverMissing => {
                 let field = error.field.as_deref().map(sanitised);
                 let error = ApiError { field, message: sanitised(&error.message), ..error.clone() };
-                Self { error, dispatched: false }
-            }
-            ErrorCode::AtCapacity if error.is_lasting => {
-                let error =
-                    ApiError { is_lasting: true, ..ApiError::new(code, "the host has too many sandboxes open") };
                 Self { error, dispatched: false }
             }
             ErrorCode::AtCapacity => Self::new(code, "the host is at capacity; try again", false),
@@ -179,9 +175,7 @@ impl Workers {
     /// The same among `hosts`. If it gives the run to none of them, the first, which may be draining or away.
     pub async fn propose_among(&self, run: &RunKey, hosts: &[String]) -> Option<String> {
         let first = hosts.first()?;
-        let probes = (0..PROBES_AT_ONCE)
-            .map(|number| self.host_by_hash(Digest::of(format!("{number}/{}", run.run)).to_string()));
-        let proposed = join_all(probes).await.into_iter().flatten().find(|host| hosts.contains(host));
+        let proposed = self.probe(run.run.as_str()).await.into_iter().flatten().find(|host| hosts.contains(host));
         Some(proposed.unwrap_or_else(|| first.clone()))
     }
 
@@ -189,11 +183,8 @@ impl Workers {
     /// many rounds as there are hosts have found no other.
     pub async fn discover_hosts(&self) -> Result<BTreeSet<String>, NoResult> {
         let (mut hosts, mut idle_rounds) = (BTreeSet::new(), 0);
-        for start in (0..PROBES_MAX).step_by(PROBES_AT_ONCE) {
-            // Spread out, since HAProxy's default hash keeps similar names together.
-            let probes = (start..start + PROBES_AT_ONCE)
-                .map(|number| self.host_by_hash(Digest::of(number.to_string()).to_string()));
-            let (known, answers) = (hosts.len(), join_all(probes).await);
+        for round in 0..PROBES_MAX / PROBES_A_ROUND {
+            let (known, answers) = (hosts.len(), self.probe(&round.to_string()).await);
             hosts.extend(answers.iter().flatten().cloned());
             if let Some(refusal) = answers.into_iter().find_map(Result::err).filter(|_| hosts.is_empty()) {
                 return Err(refusal);
@@ -204,6 +195,13 @@ impl Workers {
             }
         }
         Ok(hosts)
+    }
+
+    async fn probe(&self, seed: &str) -> Vec<Result<String, NoResult>> {
+        // Spread out, since HAProxy's default hash keeps similar names together.
+        let key = |number| Digest::of(format!("{seed}/{number}")).to_string();
+        let probes: Vec<_> = (0..PROBES_A_ROUND).map(|number| self.host_by_hash(key(number))).collect();
+        stream::iter(probes).buffered(PROBES_AT_ONCE).collect().await
     }
 
     async fn host_by_hash(&self, key: String) -> Result<String, NoResult> {
@@ -227,10 +225,10 @@ pub async fn read_json<T: DeserializeOwned>(response: Response<Body>, max_bytes:
     forwarding::compute(body.len(), || serde_json::from_slice(&body)).map_err(|_| NoResult::lost())
 }
 
-async fn refusal_in(response: Response<Body>) -> NoResult {
-    let (status, is_lasting) = (response.status(), !response.headers().contains_key(header::RETRY_AFTER));
+pub async fn refusal_in(response: Response<Body>) -> NoResult {
+    let status = response.status();
     let body = read_json::<ErrorBody>(response, SMALL_BODY_MAX_BYTES).await;
-    let refusal = body.map_or_else(|lost| lost, |body| NoResult::from_worker(&ApiError { is_lasting, ..body.error }));
+    let refusal = body.map_or_else(|lost| lost, |body| NoResult::from_worker(&body.error));
     if refusal.error.code == ErrorCode::WorkerUnavailable {
         tracing::warn!(status = status.as_u16(), "the worker is unavailable");
     }

@@ -10,13 +10,12 @@ use protocol::wire::{
     ApiError, BODY_MAX_BYTES, CommandLine, CommandRequest, Digest, ErrorCode, FollowOptions, OpId, Receipt,
 };
 use serde_json::{Value, json};
-use server::{Params, query, read_body};
+use server::{Params, query, read_body, with_heartbeat};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::receipts::{LINE_MAX_BYTES, entry_of};
 use super::sandbox::Sandbox;
-use crate::forwarding::live::with_heartbeat;
 use crate::forwarding::{self, ANSWER_TIMEOUT, BODY_TIMEOUT, UPLOAD_TIMEOUT};
 use crate::gateway::reply::Reply;
 use crate::gateway::tenant::Tenant;

@@ -67,12 +67,12 @@ impl Sandbox {
 
     /// Fetches the receipts that the ledger lacks, unless it has `count` of them.
     pub(super) async fn catch_up(&self, count: Option<u64>) -> Result<(), Shortfall> {
-        let Progress { unbroken, highest } = self.progress().await?;
+        let unbroken = self.progress().await?.unbroken;
         if count.is_some_and(|count| count <= unbroken) {
             return Ok(());
         }
         match self.ask_receipts(unbroken).await {
-            Ok(lines) => Ok(self.take_receipts(lines, unbroken, highest, None).await?),
+            Ok(lines) => self.take_receipts(lines, unbroken, None).await.map(drop).map_err(Shortfall::Failed),
             Err(refusal) if refusal.is_gone() => Err(Shortfall::Gone),
             Err(refusal) => Err(Shortfall::Failed(refusal.into())),
         }
@@ -84,14 +84,13 @@ impl Sandbox {
         Ok(Lines::new(answer.into_body(), LINE_MAX_BYTES))
     }
 
-    /// The list must go on from `last` without a gap, and reach `highest`, which the ledger had before it was asked for.
+    /// The list must go on from `last` without a gap. Returns the number that it got to.
     async fn take_receipts(
         &self,
         mut lines: Lines,
         mut last: u64,
-        highest: u64,
         mut reader: Option<&mut Reply>,
-    ) -> Result<(), ApiError> {
+    ) -> Result<u64, ApiError> {
         let mut has_ended = false;
         while !has_ended && reader.as_ref().is_none_or(|reader| !reader.is_abandoned()) {
             let (mut entries, mut whole_receipts, mut bytes) = (Vec::new(), Vec::new(), 0);
@@ -127,12 +126,7 @@ impl Sandbox {
                 }
             }
         }
-        if has_ended && last < highest {
-            return Err(self
-                .condemn(broken_chain(format!("the list ends at {last}, and there is a number {highest}")))
-                .await);
-        }
-        Ok(())
+        Ok(last)
     }
 }
 
@@ -145,7 +139,11 @@ pub async fn list(State(gateway): Shared, tenant: Tenant, params: Params, uri: U
     let (mut reply, response) = Reply::new();
     reply.start_stream();
     tokio::spawn(async move {
-        if let Err(error) = sandbox.take_receipts(lines, after, highest, Some(&mut reply)).await {
+        let listed = sandbox.take_receipts(lines, after, Some(&mut reply)).await.and_then(|last| {
+            let message = "the host no longer has every receipt; the run's events have their signed parts";
+            if last < highest { Err(ApiError::new(ErrorCode::ResultExpired, message)) } else { Ok(()) }
+        });
+        if let Err(error) = listed {
             reply.send_line(json!({"error": error}).to_string().into()).await;
         }
         drop(lane);

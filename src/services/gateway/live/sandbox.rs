@@ -60,6 +60,15 @@ impl Sandbox {
         Err(ApiError::new(ErrorCode::CutoverMissing, message))
     }
 
+    /// The rule by which its opening or `result` fails for a cause that an operator can mend, such as a missing key.
+    pub(super) fn distrust(&self, result: Option<&Value>) -> Option<Rule> {
+        if let Some(Err(rejection)) = &self.opening {
+            return Some(rejection.rule);
+        }
+        let rule = self.clearance.verify_signed_part(&verify::signed_part(result?)).err()?.rule;
+        matches!(rule, Rule::Key | Rule::Pin | Rule::Manifest).then_some(rule)
+    }
+
     pub fn opening(&self) -> Result<&Opening, ApiError> {
         self.check_trust()?;
         self.opening.iter().flatten().next().ok_or_else(|| match self.latest.outcome.is_open() {

@@ -30,7 +30,7 @@ fn by_host(open: Vec<(OpKey, String)>) -> BTreeMap<String, Vec<OpKey>> {
 
 pub async fn settle_for_ever(gateway: Arc<Gateway>) {
     let mut last_looks = HashMap::<OpKey, Instant>::new();
-    loop {
+    for round in 0_usize.. {
         let shared = gateway.authority.manifests.share(&gateway.ledger).await;
         if let (Ok(()), Ok(open)) = (shared, gateway.ledger.read(|ledger| sandboxes::open(ledger, None)).await) {
             let (before, now) = (std::mem::take(&mut last_looks), Instant::now());
@@ -39,6 +39,9 @@ pub async fn settle_for_ever(gateway: Arc<Gateway>) {
             for keys in hosts.values_mut() {
                 keys.sort_by_key(|key| last_looks[key]);
                 keys.truncate(ROUND_SANDBOXES);
+                // One that always fails must not always stand before the rest.
+                let first = round % keys.len();
+                keys.rotate_left(first);
                 last_looks.extend(keys.iter().map(|key| (key.clone(), now)));
             }
             join_all(hosts.values().map(|keys| settle_each(&gateway, keys, true))).await;
@@ -93,7 +96,7 @@ pub async fn settle(gateway: &Arc<Gateway>, key: &OpKey, fetch_receipts: bool) -
         _ => return Ok(Standing::Settled),
     };
     let copy = timeout(HOST_PATIENCE, gateway.copy_of(&sandbox.latest)).await.map_err(|_| NoResult::lost())??;
-    let distrusted = sandbox.opening.as_ref().and_then(|opening| opening.as_ref().err()).map(|why| why.rule);
+    let distrusted = sandbox.distrust(copy.as_ref().and_then(|(_, raw)| raw.as_ref()));
     let error = match copy {
         Some((_, Some(raw))) if distrusted.is_none() => match sandbox.take_result(&raw, Expected::default()).await {
             Ok(()) => return Ok(Standing::Settled),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use client::transport::whole;
 use protocol::routes;
 use protocol::verify::Expected;
-use protocol::wire::{ApiError, SandboxStatus};
+use protocol::wire::{ApiError, ErrorCode, SandboxStatus};
 use serde_json::json;
 
 use super::Job;
@@ -16,7 +16,7 @@ use crate::gateway::clearance::Clearance;
 use crate::gateway::conclusion::Answer;
 use crate::gateway::live::Sandbox;
 use crate::gateway::tracking::is_in_transit;
-use crate::gateway::upstream::{NoResult, read_json};
+use crate::gateway::upstream::{NoResult, read_json, refusal_in};
 use crate::ledger::Event;
 
 fn is_pending(status: &SandboxStatus) -> bool {
@@ -30,7 +30,17 @@ impl Job {
         let request = self.clearance.guard(request.header(header::CONTENT_TYPE, "application/json"));
         let patience = Duration::from_secs(self.gateway.config.queue_seconds) + ANSWER_TIMEOUT;
         let asked = async {
-            read_json(workers.send(request, whole(body), patience).await?, self.gateway.result_max_bytes()).await
+            let answer = workers.exchange(request, whole(body), patience).await?;
+            if answer.status().is_success() {
+                return read_json(answer, self.gateway.result_max_bytes()).await;
+            }
+            let is_lasting = !answer.headers().contains_key(header::RETRY_AFTER);
+            let mut refusal = refusal_in(answer).await;
+            refusal.error.is_lasting = is_lasting;
+            if is_lasting && refusal.error.code == ErrorCode::AtCapacity {
+                "the host has all the sandboxes open that it may (live.max)".clone_into(&mut refusal.error.message);
+            }
+            Err(refusal)
         };
         match asked.await {
             Ok(status) if !is_pending(&status) => self.take(self.sandbox(self.clearance.clone()).await?, status).await,
