@@ -150,12 +150,14 @@ impl<'a> Trial<'a> {
 
     /// An allowed program cannot start one that is not listed.
     pub async fn unlisted_child(&mut self) -> anyhow::Result<String> {
-        let listed = self.exec(ExecArgs::new(["env", "ls", "/"]), &["ls"]).await?;
+        // Not two programs of coreutils, which may all be one file.
+        let args = || ExecArgs::new(["env", "bash", "--version"]);
+        let listed = self.exec(args(), &["bash"]).await?;
         ensure!(listed.exit_code == Some(0), "a listed child did not run: {}", listed.stderr_text());
         if !listed.landlock.as_ref().is_some_and(|landlock| landlock.ruleset_applied) {
             return Err(Skip("the kernel has no Landlock, so only argv[0] is checked").into());
         }
-        self.is_stopped(ExecArgs::new(["env", "ls", "/"]), &[], &["Permission denied"]).await
+        self.is_stopped(args(), &[], &["Permission denied"]).await
     }
 
     /// The latest result of an operation that ran.
