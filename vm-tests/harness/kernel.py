@@ -49,7 +49,8 @@ def process(pid: int) -> Process | None:
     fields = tail.split()
     if not fields or int(fields[6]) & _KERNEL_THREAD:
         return None
-    name = head.partition(b"(")[2].decode(errors="replace")
+    # A multi-call coreutils names itself by its whole argv[0].
+    name = head.partition(b"(")[2].decode(errors="replace").rpartition("/")[2]
     return Process(pid, int(fields[1]), name, fields[0].decode())
 
 
