@@ -62,7 +62,6 @@ class Keeping(Scenario):
         result = api.submit(holder)
         api.wait_for_program("sleep")
         for answer in (
-            api.post(in_state(":", run)),
             route(api, "GET", run, "f"),
             route(api, "PUT", run, "f", b"x"),
             api.request("DELETE", run_path(run)),

@@ -4,7 +4,7 @@ import shutil
 
 from harness import NO_POOL, Scenario, exec_argv, host_only, machine, wait_for
 
-TAKE_UP = "restart the supervisor to take up the change"
+TAKE_UP = "run `sandbox-supervisor reload`, or for bubblewrap restart the supervisor"
 HASHES = ("bwrapHash", "operationManifestHash", "seccompProfileHash")
 
 
@@ -17,7 +17,7 @@ class Unpinned(Scenario):
         config = {"bwrap": self.bwrap, "seccompDir": self.lists, **NO_POOL}
         self.daemon = self.start_supervisor(config=config)
 
-    def awaiting_a_restart(self):
+    def not_taken_up(self):
         checks = self.daemon.health()["checks"]
         return {check["name"]: check["ok"] for check in checks if check["fix"] == TAKE_UP}
 
@@ -34,15 +34,15 @@ class Unpinned(Scenario):
             result = self.daemon.run(exec_argv(["true"]))
             self.assert_ok(result, **{name: before[name] for name in HASHES})
         changed = dict.fromkeys(("bwrap", "manifest", "seccompExecArgv"), True)
-        self.assertEqual(self.awaiting_a_restart(), changed)
+        self.assertEqual(self.not_taken_up(), changed)
         self.assertEqual(self.daemon.health()["status"], status)
         wait_for(lambda: self.daemon.log().count("goes on with what it read") == 3, "a line each")
         manifest.write_text(original)
-        self.assertNotIn("manifest", self.awaiting_a_restart())
+        self.assertNotIn("manifest", self.not_taken_up())
 
     @host_only
     def test_a_write_into_the_bubblewrap_that_runs_is_no_go(self):
         with self.bwrap.open("ab") as file:
             file.write(b"\0")
         self.assert_refused(self.daemon.post(exec_argv(["true"])), 503, "host_not_ready")
-        self.assertEqual(self.awaiting_a_restart(), {"bwrap": False})
+        self.assertEqual(self.not_taken_up(), {"bwrap": False})
