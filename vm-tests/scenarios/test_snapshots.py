@@ -2,9 +2,21 @@
 
 import errno
 import json
+import shutil
 import signal
+from pathlib import Path
 
-from harness import NO_POOL, Scenario, dispatch, fresh, host_only, needs_root, run_path, wait_for
+from harness import (
+    NO_POOL,
+    Scenario,
+    dispatch,
+    fresh,
+    host_only,
+    needs,
+    needs_root,
+    run_path,
+    wait_for,
+)
 from harness.images import (
     TOOL,
     file,
@@ -125,15 +137,20 @@ open("/workspace/tmp/same", "w").close(), os.rename("/tmp/same", "same")"""
         box.close()
         fork.close()
 
+    @needs("busybox")
     def test_depth_has_no_limit(self):
         api, snapshot = self.start_supervisor(), None
-        image = put_image(api, layer(file("app/gone"), file("app/anew/old"), file("app/kept")))
+        busybox = file("busybox", Path(shutil.which("busybox")).read_bytes())
+        image = put_image(
+            api, layer(busybox, file("app/gone"), file("app/anew/old"), file("app/kept"))
+        )
         steps = {
             1: ("remove", "/app/gone"),
             2: ("remove", "/app/anew"),
             3: ("write", "/app/anew/new"),
         }
         steps |= {4: ("mkdir", "/app/brief/inner"), 5: ("remove", "/app/brief")}
+        steps |= {6: ("write", "/own/gone"), 7: ("remove", "/own/gone")}
         for depth in range(19):
             box = Box(api, **{"snapshot": snapshot["id"]} if snapshot else {"image": image})
             box.run(TOOL, "write", f"/depths/{depth:02}")
@@ -148,6 +165,7 @@ open("/workspace/tmp/same", "w").close(), os.rename("/tmp/same", "same")"""
         self.assertEqual(box.names("/depths"), [f"{depth:02}" for depth in range(19)])
         self.assertEqual((box.names("/app"), box.names("/app/anew")), (["anew", "kept"], ["new"]))
         self.assertEqual(box.run(TOOL, "read", "/last"), "18")
+        self.assertEqual(box.run("/busybox", "ls", "/own"), "")
         box.close()
 
     def test_it_is_of_one_moment(self):

@@ -1,7 +1,7 @@
 //! Copies a tree into a draft, as overlayfs would show it over what the draft holds already.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,6 +17,9 @@ use sys::xattr;
 
 use super::Draft;
 use super::source::{self, Attributes, OPAQUE, Reader, each_extent, is_linked, mode_of};
+
+/// Without it, overlayfs would list the whiteouts of a folder that only one layer has.
+const MAY_HOLD_WHITEOUTS: &CStr = c"user.overlay.origin";
 
 /// Holes stay holes, and the kernel shares blocks where the disk can. No file is linked to one outside the draft.
 pub fn copy_tree(source: BorrowedFd<'_>, draft: &Draft) -> io::Result<()> {
@@ -124,6 +127,9 @@ impl Reader for Copier {
             // The one device that can be there is a whiteout, whose number is 0.
             (None, _) => Ok(mknodat(here, name, SFlag::from_bits_truncate(stat.st_mode), Mode::empty(), 0)?),
         })?;
+        if SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT == SFlag::S_IFCHR {
+            xattr::set(here, MAY_HOLD_WHITEOUTS, b"")?;
+        }
         self.give_away(name)?;
         self.finish(name, stat)?;
         if is_linked(stat) {
