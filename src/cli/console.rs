@@ -3,6 +3,7 @@
 use std::future::pending;
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use client::{Error, Input};
@@ -18,6 +19,8 @@ use super::service::note;
 
 const PIECE_BYTES: usize = 64 << 10;
 const PIECES_AHEAD: usize = 16;
+/// A write may have failed only because the program was ending, which its own answer then shows.
+const ENDING_PATIENCE: Duration = Duration::from_secs(1);
 /// Ctrl-] three times. Every other key goes to the program, which may ignore it.
 const WAY_OUT: &[u8] = b"\x1d\x1d\x1d";
 
@@ -103,7 +106,10 @@ pub async fn feed(input: &Input, source: Source) {
     let Err(error) = fed else { return };
     match error.downcast_ref().and_then(Error::code) {
         Some(ErrorCode::CommandEnded | ErrorCode::SandboxEnded | ErrorCode::NotFound) => pending().await,
-        _ => note(format_args!("cannot pass standard input on: {error:#}")),
+        _ => {
+            tokio::time::sleep(ENDING_PATIENCE).await;
+            note(format_args!("cannot pass standard input on: {error:#}"));
+        }
     }
 }
 

@@ -68,6 +68,19 @@ pub(super) fn explain_command(opening: &OperationResult, receipt: &Receipt, stde
     explain(&result, None, None, stderr)
 }
 
+/// `sent` opened the command's sandbox, and so has its allowlist.
+pub(super) fn refused_in_command(
+    opening: &OperationResult,
+    receipt: &Receipt,
+    sent: &Dispatch,
+    profile: Option<&ProfileView>,
+    stderr: &str,
+) -> Option<Hint> {
+    let mut result = opening.clone();
+    result.exit_code = receipt.exit_code;
+    refused_program(&result, sent, profile, stderr).map(|text| Hint { text, guess: true })
+}
+
 /// Says nothing of the limit that is the result's reason, because its message does.
 fn limit_hit(result: &OperationResult, limit: &LimitHit) -> Option<String> {
     let Some([reason, what, key]) = ADVICE.limits.get(limit.as_str()) else { return Some(say("otherLimit", &[limit])) };
@@ -136,7 +149,7 @@ fn refused_program(
     let line = stderr.lines().rfind(|line| refuses_any && mentions_refusal(line))?;
     let words = line.rsplit([' ', ':', ',', '\'', '"', '(', ')', '‘', '’']).filter(|word| !word.is_empty());
     let mut approved = words.filter_map(|word| find_approved(profile?, word, false));
-    let all = sent.operation.exec().is_some_and(|args| args.allow_all == Some(true));
+    let all = sent.operation.setup().allow_all;
     if let Some(program) = approved.find(|program| !all && !sent.allowed_executables.contains(program)) {
         return Some(say("unlisted", &[program]));
     }

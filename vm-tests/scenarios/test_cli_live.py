@@ -10,8 +10,10 @@ import signal
 import socket
 import subprocess
 import termios
+from pathlib import Path
 
-from harness import MIB, ORG, cli, fresh, host_only, machine, wait_for
+from harness import MIB, ORG, cli, fresh, host_only, machine, needs, wait_for
+from harness.images import file, layer, put_image, symlink
 from harness.site import open_site
 from test_cli import MODE, PIPES, Typed
 
@@ -108,7 +110,7 @@ class Sandboxes(Live):
             ("exec", [box, "--timeout", "100ms", "sleep", "600"], 124, "timeout"),
             ("exec", [box, "no-such-program"], 127, "no-such-program"),
             ("exec", [box, "bash", "-c", "kill -SEGV $$"], 139, ""),
-            ("exec", [box, "--cwd", "/no/such", "true"], 125, "/no/such"),
+            ("exec", [box, "--cwd", "/no/such", "true"], 125, "cannot enter"),
             ("exec", [box, "--env", "=1", "true"], 125, "the name is empty"),
             ("exec", [box, "--org", "other", "true"], 125, "the org other has no sandbox"),
             ("close", ["no/such"], 125, "`ps` lists the open ones"),
@@ -209,6 +211,17 @@ class Sandboxes(Live):
         for name in ("run", "shell"):
             done = self.typed(name, "--mount", f"state={run},at=/data", "cat", "/data/f")
             self.assert_ended(done, 0, "x")
+
+    @needs("/usr/bin/busybox")
+    def test_an_image_without_bash(self):
+        busybox = file("bin/busybox", Path("/usr/bin/busybox").read_bytes())
+        name = put_image(self.supervisor, layer(busybox, symlink("bin/sh", "busybox")))
+        root = ["--org", ORG, "--image", name, "--env", "A=1"]
+        script = "echo $A >/f && read -r line </f && echo $line"
+        self.assert_ended(self.typed("shell", *root, stdin=script), 0, "1\n")
+        self.assert_ended(self.sandboxed(*root, "sh", stdin=script), 0, "1\n")
+        done = self.sandboxed(*root, "--read-only-root", "sh", stdin=script)
+        self.assert_ended(done, 1, "", "Read-only file system")
 
     def test_open_leaves_a_development_daemon_until_its_last_sandbox_ends(self):
         root = self.folder() / "root"

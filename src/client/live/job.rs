@@ -114,7 +114,18 @@ impl Job {
         while let Some((stream, piece)) = self.next().await? {
             if stream == Stream::Stdout { &mut stdout } else { &mut stderr }.extend(piece);
         }
-        self.completed(stdout, stderr)
+        let mut completed = self.completed(stdout, stderr)?;
+        let (sandbox, complaints) = (self.sandbox, String::from_utf8_lossy(&self.complaints).into_owned());
+        if let Some((sent, _)) = &sandbox.shared.origin
+            && !completed.success()
+            && hints::mentions_refusal(&complaints)
+        {
+            let profile = sandbox.client().recent_profile(&sandbox.opening().profile).await.ok().flatten();
+            let (opening, profile) = (sandbox.opening(), profile.as_deref());
+            let hint = hints::refused_in_command(opening, &completed.receipt, &sent.dispatch, profile, &complaints);
+            completed.hints.extend(hint);
+        }
+        Ok(completed)
     }
 
     pub(super) fn completed(&self, stdout: Vec<u8>, stderr: Vec<u8>) -> Result<Completed, Error> {
