@@ -221,6 +221,18 @@ class Images(ImageScenario):
         wait_for(lambda: not layers_on_disk(api), "the layers to go")
         api.assert_nothing_remains()
 
+    def test_a_stop_cuts_an_import_off_and_leaves_nothing(self):
+        api, body = self.start_supervisor(config=NO_POOL), import_body([LOWER])
+        headers = {"Content-Length": str(len(body))}
+        connection = api.send("PUT", f"{org_path()}/images/half", body[:-9000], headers)
+        self.addCleanup(connection.close)
+        api.wait_for_program("tool")
+        api.daemon.signal(signal.SIGTERM)
+        self.assertEqual(connection.getresponse().status, 503)
+        connection.close()
+        self.assertEqual(api.daemon.wait(), 0)
+        self.assertEqual((layers_on_disk(api), api.footprint.parked()), ([], []))
+
     def test_links_where_the_supervisor_mounts_lead_nowhere(self):
         outside = self.folder()
         outside.chmod(0o777)

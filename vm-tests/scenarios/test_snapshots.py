@@ -121,6 +121,10 @@ print(pwd.getpwuid(os.getuid()).pw_name, os.environ["USER"], os.environ["HOME"],
 os.mkdir("/made"), os.rename("/made", "/tmp/made"), os.rename("/tmp/made", "/var/tmp/made")
 open("/workspace/tmp/same", "w").close(), os.rename("/tmp/same", "same")"""
         self.assertEqual(box.run("python3", "-c", script), "user user /home/user /home/user\n")
+        self.assertIn(
+            f"[Errno {errno.EPERM}]",
+            box.attempt("python3", "-c", "import os; os.chown('same', 0, 0)")[1],
+        )
         for path in ("/usr/new", "/etc/passwd", TOOL):
             self.assertIn(box.attempt(TOOL, "write", path)[0], (errno.EROFS, errno.EACCES), path)
         box.close()

@@ -32,6 +32,7 @@ const MOUNT_POINT: &str = "/layer";
 const COMPLAINT_MAX_BYTES: u64 = 1024;
 /// How long the body of a refused import is still read and dropped.
 const LINGER: Duration = Duration::from_secs(10);
+const DRAINING_LOOK: Duration = Duration::from_millis(250);
 /// The org's share is asked for this much at a time.
 const ADMITTED_BYTES: u64 = 1 << 20;
 
@@ -87,9 +88,24 @@ async fn receive(daemon: &Daemon, params: &Params, uri: &Uri, body: &mut BodyDat
 
     let (upload, feed) = Upload::of(body);
     let work = off_thread(move || (importer.import(name, is_shared, upload), place, berth, turn).0);
-    tokio::select! {
-        imported = async { tokio::join!(work, feed).0 } => imported?,
+    // An upload may take any time, so a stop cuts it off, and its sandbox and its draft go with it.
+    let feed_until_stopped = async {
+        tokio::select! {
+            () = feed => false,
+            () = draining(daemon) => true,
+        }
+    };
+    let (imported, was_cut_off) = tokio::select! {
+        both = async { tokio::join!(work, feed_until_stopped) } => both,
         never = abandon.0.guard() => match never {},
+    };
+    let stopped = || ApiError::new(ErrorCode::HostNotReady, "the supervisor is stopping; import the image again");
+    imported?.map_err(|error| if was_cut_off { stopped() } else { error })
+}
+
+async fn draining(daemon: &Daemon) {
+    while !daemon.is_draining.load(Ordering::SeqCst) {
+        tokio::time::sleep(DRAINING_LOOK).await;
     }
 }
 
