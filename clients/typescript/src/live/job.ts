@@ -6,7 +6,7 @@ import { StringDecoder } from "node:string_decoder";
 
 import { checked, isRefusal, WaitTimedOut } from "../errors.js";
 import { explain, STDERR_TAIL_BYTES } from "../hints.js";
-import { Result, type Chunk, type Known } from "../result.js";
+import { Result, type Chunk, type Hint, type Known } from "../result.js";
 import type { Envelope, Receipt } from "../shape.js";
 import type { SendOptions } from "../types.js";
 import { CHOSEN, own, refuseUnknown, STREAMS, type Stream } from "../wire.js";
@@ -15,12 +15,15 @@ import type { Command } from "./command.js";
 export type CommandResult = Result<Receipt>;
 
 /** The arguments of a `Result` for an ended command. The opening has what a receipt lacks, such as the profile. */
-export function described({ channel, receipt }: Command, output: Record<Stream, Buffer[]>): [Envelope, Known, Receipt] {
+export function described(command: Command, output: Record<Stream, Buffer[]>): [Envelope, Known, Receipt] {
+  const { channel, receipt, request } = command;
   const { message, payload } = receipt;
   const extensions = { ...receipt.extensions, streamed: true };
   const whole = { ...channel.opening, ...receipt, ...CHOSEN, message, payload, extensions } as Envelope;
   const tail = Buffer.concat(output.stderr).subarray(-STDERR_TAIL_BYTES).toString();
-  return [whole, { output, hints: explain(whole, undefined, undefined, tail) }, receipt];
+  const bound = request?.outputMaxBytes === undefined ? "streamMaxBytes" : "outputMaxBytes";
+  const named = (hint: Hint) => ({ ...hint, text: hint.text.replace("streamMaxBytes", bound) });
+  return [whole, { output, hints: explain(whole, undefined, undefined, tail).map(named) }, receipt];
 }
 
 /**
