@@ -42,6 +42,9 @@ class Cases:
         self.node("live.js", here)
         self.assertEqual(described(here / "copy"), described(tree))
 
+    def test_snapshots_and_forks(self):
+        self.node("snapshots.js", self.folder())
+
 
 @host_only
 @needs("node", TYPESCRIPT_BUILD)

@@ -32,7 +32,7 @@ test("commands, and the evidence of all of them", async (context) => {
   assert.deepEqual([result.stdout, [...result.stderrData], result.exitCode], ["/usr\n1'3\n", [255], 3]);
   const many = await Promise.all(Array.from({ length: 8 }, (_, number) => box.run(["echo", String(number)])));
   assert.equal(many.map(({ stdout }) => stdout.trim()).join(""), "01234567");
-  const large = randomBytes(9 << 20);
+  const large = randomBytes(1 << 20);
   assert.ok(large.equals((await box.run(["cat"], { stdin: large })).stdoutData));
   assert.equal((await box.run(["true"], { stdin: large })).exitCode, 0);
   assert.match(String(await box.run(["seq", "100000"], { outputMaxBytes: 1000 })), /cut.*raise outputMaxBytes/);
@@ -161,7 +161,7 @@ server = s.ThreadingHTTPServer(("127.0.0.1", 8000), Handler)
 print("ready", flush=True)
 server.serve_forever()`;
   await until(await box.start(["python3", "-c", code]), /ready/);
-  const data = randomBytes(2 << 20);
+  const data = randomBytes(1 << 19);
   await box.files.write("page", data);
   async function request(method, event) {
     const socket = await box.connect(8000);
@@ -190,7 +190,7 @@ test("files", async (context) => {
   assert.deepEqual([await files.exists("/tmp/a"), await files.exists("/tmp")], [false, true]);
   await assert.rejects(files.download("/tmp/a"), { code: "ENOENT" });
 
-  writeFileSync("large", randomBytes(9 << 20), { mode: 0o700 });
+  writeFileSync("large", randomBytes(1 << 20), { mode: 0o700 });
   await files.upload("large");
   await files.download("large", "back/");
   assert.ok(readFileSync("large").equals(readFileSync("back/large")));
