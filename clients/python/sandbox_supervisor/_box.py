@@ -255,13 +255,15 @@ class Box:
             await self.run.service.call("POST", f"{self.place.route}/snapshots")
         )
 
-    def _options_in_evidence(self) -> OpenOptions:
+    async def _options_in_evidence(self) -> OpenOptions:
         """The evidence does not hold an `egress` list, so such a fork has no network by default."""
         opening, limits = self.place.opening, self.place.opening["limits"]
+        # Without quotas, as in development mode, no limit shows that it has a state.
+        given = (await self.files.read("/proc/self/environ")).split(b"\0")
         return OpenOptions(
             profile=opening["profile"],
             limits=cast(Any, {key: limits[key] for key in _LIMITS if limits[key] is not None}),
-            state=limits["stateMaxBytes"] is not None,
+            state=b"HOME=/workspace/state/.home" in given,
             lifetime=limits["timeoutMs"] / 1000,
             idle=opening["extensions"]["live"]["idleMs"] / 1000,
         )
@@ -269,7 +271,7 @@ class Box:
     async def fork(self, count: int, changes: OpenOptions) -> list["Box"]:
         if count < 0:
             raise ValueError("the number of forks must not be negative")
-        known = self._options_in_evidence() if self.options is None else self.options
+        known = await self._options_in_evidence() if self.options is None else self.options
         own = "id", "correlation_id", "image"
         options = cast(OpenOptions, {key: known.get(key) for key in known if key not in own})
         options = options | OpenOptions(env=await self._environment()) | changes

@@ -25,6 +25,8 @@ def explain(result: Json, sent: Json | None, profile: Json | None, stderr: str) 
 
 
 def explain_command(receipt: Json, opening: Json, stderr: str) -> list[Hint]:
+    if receipt["exitCode"] == 0 and not (receipt["limitsHit"] or receipt["truncated"]):
+        return []
     result = opening | receipt
     facts = [*_limits_hit(result | {"truncated": False})]
     if receipt["truncated"]:

@@ -16,6 +16,11 @@ PIECE_BYTES = 256 << 10
 # The largest inline output, written with JSON's longest escapes, and a full run's list of files.
 ANSWER_MAX_BYTES = 512 << 20
 _HEAD_MAX_BYTES = 64 << 10
+_RECEIVE_BYTES = 96 << 10  # beyond 128 KiB, malloc may map fresh pages for each call
+_STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([0-9]{3})[^\r]*\r?\n")
+_FIELD = re.compile(rb"(?:([^:\r]+):([^\r]*))?\r?\n")
+_CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,15})(;[^\r]*)?\r?\n")
+_LINE_END = re.compile(rb"\r?\n")
 _CONNECT_TIMEOUT_S = 30
 # Below the servers' default of ten seconds, so that a request does not meet a closing connection.
 _IDLE_S = 4
@@ -71,12 +76,15 @@ class Reader:
     def __init__(self, source: Callable[[], Awaitable[bytes]]) -> None:
         self._source, self.buffer = source, bytearray()
 
-    async def piece(self, most: int) -> bytes:
-        if not self.buffer:
-            self.buffer += await self._source()
+    def take(self, most: int) -> bytes:
         piece = bytes(self.buffer[:most])
         del self.buffer[:most]
         return piece
+
+    async def piece(self, most: int) -> bytes:
+        if not self.buffer:
+            self.buffer += await self._source()
+        return self.take(most)
 
     async def line(self, most: int) -> bytes:
         """With its end, or b"" when the source has ended."""
@@ -86,9 +94,9 @@ class Reader:
             if searched > most:
                 raise TransportError("the answer broke off: a line is too long")
             if not (more := await self._source()):
-                return await self.piece(searched) if searched else b""
+                return self.take(searched)
             self.buffer += more
-        return await self.piece(end + 1)
+        return self.take(end + 1)
 
 
 class Exchange:
@@ -123,7 +131,7 @@ class Exchange:
             if not (isinstance(self._sock, ssl.SSLSocket) and self._sock.pending()):
                 await self._pool.waiter.until_ready(self._sock, writing)
             try:
-                return self._sock.recv(PIECE_BYTES)
+                return self._sock.recv(_RECEIVE_BYTES)
             except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as wait:
                 writing = isinstance(wait, ssl.SSLWantWriteError)
             except OSError as error:
@@ -132,16 +140,16 @@ class Exchange:
     def _broken(self, why: str = "the connection closed") -> TransportError:
         return TransportError(f"no whole answer from {self._pool.endpoint.name}: {why}")
 
-    async def _expect(self, pattern: bytes) -> re.Match[bytes]:
+    async def _expect(self, pattern: re.Pattern[bytes]) -> re.Match[bytes]:
         line = await self._wire.line(_HEAD_MAX_BYTES)
-        if not (found := re.fullmatch(pattern + rb"\r?\n", line)):
+        if not (found := pattern.fullmatch(line)):
             raise self._broken("it is not HTTP/1.1") if line else self._broken()
         return found
 
     async def _fields(self) -> dict[str, str]:
         fields: dict[str, str] = {}
         for _ in range(256):
-            name, value = (await self._expect(rb"(?:([^:\r]+):([^\r]*))?")).groups()
+            name, value = (await self._expect(_FIELD)).groups()
             if name is None:
                 return fields
             fields[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
@@ -149,7 +157,7 @@ class Exchange:
 
     async def read_head(self) -> None:
         while self.status < 200:
-            minor, status = (await self._expect(rb"HTTP/1\.([01]) ([0-9]{3})[^\r]*")).groups()
+            minor, status = (await self._expect(_STATUS_LINE)).groups()
             self.status, self.headers = int(status), await self._fields()
             self._reusable &= minor == b"1" and self.headers.get("connection") != "close"
         self._chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
@@ -160,9 +168,9 @@ class Exchange:
         """The body's next piece, or b"" at its end. A wait for it may be given up and repeated."""
         if self._chunked and self._left == 0 and not self._ended:
             if self._after_chunk:
-                await self._expect(b"")
+                await self._expect(_LINE_END)
                 self._after_chunk = False
-            self._left = int((await self._expect(rb"([0-9a-fA-F]{1,15})(;[^\r]*)?"))[1], 16)
+            self._left = int((await self._expect(_CHUNK_SIZE))[1], 16)
             if self._left == 0:
                 reusable, self._reusable, self._ended = self._reusable, False, True
                 await self._fields()

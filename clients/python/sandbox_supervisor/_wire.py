@@ -21,7 +21,7 @@ ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _string = json.JSONEncoder(ensure_ascii=False).encode
 _sorted = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode
-_EXACT_MAX = 1 << 53
+_EXACT_MAX, _PLAIN_LEAVES = 1 << 53, {str, bool, type(None)}
 # JSON may take six bytes for one, and both code and input must fit a request's 8 MiB.
 INLINE_MAX_BYTES = 512 << 10
 
@@ -80,12 +80,17 @@ def canonical(value: object) -> bytes:
 
 def _is_plain(value: Any) -> bool:
     """With ASCII keys and small whole numbers, the standard library writes the same, and faster."""
-    kind = type(value)
-    if kind is dict:
-        return "".join(value).isascii() and all(map(_is_plain, value.values()))
-    if kind is list:
-        return all(map(_is_plain, value))
-    return kind is str or value is None or (kind in (int, bool) and abs(value) <= _EXACT_MAX)
+    if type(value) is dict and "".join(value).isascii():
+        value = value.values()
+    elif type(value) is not list:
+        return False
+    for item in value:
+        if type(item) is int:
+            if not -_EXACT_MAX <= item <= _EXACT_MAX:
+                return False
+        elif type(item) not in _PLAIN_LEAVES and not _is_plain(item):
+            return False
+    return True
 
 
 def _canonical(value: object) -> str:
@@ -126,7 +131,7 @@ def _finite(text: str) -> str:
 _strict = json.JSONDecoder(
     object_pairs_hook=_unique,
     parse_constant=_finite,
-    parse_int=lambda text: int(_finite(text)),
+    parse_int=lambda text: int(text if len(text) < 20 else _finite(text)),
     parse_float=lambda text: float(_finite(text)),
 )
 
