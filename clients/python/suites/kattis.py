@@ -1,0 +1,65 @@
+"""Grades the example problems in a checkout of Kattis problemtools, and compares with their labels.
+
+usage: kattis.py CHECKOUT [--development]
+"""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from sandbox_supervisor import Case, Client, Program
+
+# Kattis has no verdict for memory, and this folder is for what the time limit decides.
+LABELS = {"run_time_error": ("runtime_error", "memory_limit_exceeded")}
+UNLABELLED = "slow_accepted"
+LABELS["partially_accepted"] = ("wrong_answer", "runtime_error")
+
+
+def cases_of(problem):
+    inputs = sorted(problem.glob("data/**/*.in"))
+    answers = [given.with_suffix(".ans") for given in inputs]
+    return [Case(a, b if b.exists() else b"") for a, b in zip(inputs, answers, strict=True)]
+
+
+def options_of(problem):
+    settings = (problem / "problem.yaml").read_text()
+    memory = re.search(r"(?m)^ +memory: (\d+)", settings)
+    options = {"memory_max_bytes": (int(memory[1]) if memory else 1024) << 20, "stop_early": True}
+    for validator in problem.glob("output_validator*/*"):
+        role = "interactor" if re.search("(?m)^type: interactive", settings) else "checker"
+        options[role] = Program.from_path(validator)
+    return options
+
+
+def program_of(source):
+    """None for a language that the client or this host lacks."""
+    try:
+        program = Program.from_path(source)
+    except ValueError:
+        return None
+    tool = (program.compile or program.run)[0]
+    return program if shutil.which(tool, path="/usr/bin") and "py2" not in source.name else None
+
+
+def main(checkout, *flags):
+    counts = {"as labelled": 0, "wrong": 0, "left out": 0}
+    with Client(development="--development" in flags) as client:
+        has_memory_limit = "cgroup" not in client.health()["unenforced"]
+        for source in sorted(Path(checkout).glob("examples/*/submissions/*/*")):
+            label, problem = source.parent.name, source.parents[2]
+            can_tell = label != UNLABELLED and (has_memory_limit or "memory" not in source.name)
+            outcome = verdict = "left out"
+            if can_tell and (program := program_of(source)):
+                cpu_time = 2 if label == "time_limit_exceeded" else 20
+                options = options_of(problem) | {"cpu_time": cpu_time}
+                verdict = client.grade(program, cases_of(problem), **options).verdict
+                outcome = "as labelled" if verdict in LABELS.get(label, [label]) else "wrong"
+            counts[outcome] += 1
+            print(f"{problem.name}/{label}/{source.name}: {verdict}", "!" * (outcome == "wrong"))
+    print(counts)
+    return counts["wrong"] or not counts["as labelled"]
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
