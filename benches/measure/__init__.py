@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import latency, memory, scale, throughput
+from . import images, latency, live, memory, scale, throughput
 from .common import Options
 
 SECTIONS: dict[str, Callable[[Options], None]] = {
@@ -11,6 +11,11 @@ SECTIONS: dict[str, Callable[[Options], None]] = {
     "throughput": throughput.measure,
     "memory": memory.measure,
     "scale": scale.measure,
+    "live": live.latency,
+    "idle": live.idle,
+    "commands": live.commands,
+    "images": images.opening,
+    "import": images.importing,
 }
 
 __all__ = ["SECTIONS", "Options"]

@@ -37,8 +37,13 @@ def pause() -> None:
     time.sleep(0.5 if machine.production() else 0.025)
 
 
-def in_turns(rounds: int, sides: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
-    """Each side's times in milliseconds, sorted. The order rotates, so none always comes first."""
+def in_turns(
+    rounds: int, sides: Mapping[str, Callable[[], object]], tidy: Callable[[], None] = lambda: None
+) -> dict[str, list[float]]:
+    """Each side's times in milliseconds, sorted. The order rotates, so none always comes first.
+
+    `tidy` runs after each turn, and is not timed.
+    """
     names = list(sides)
     times: dict[str, list[float]] = {name: [] for name in names}
     for number in range(-min(rounds, WARM_UP_ROUNDS), rounds):
@@ -49,6 +54,7 @@ def in_turns(rounds: int, sides: Mapping[str, Callable[[], object]]) -> dict[str
             sides[name]()
             if number >= 0:
                 times[name].append((time.perf_counter() - started) * 1000)
+            tidy()
     return {name: sorted(values) for name, values in times.items()}
 
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from harness import Supervisor
+from harness import Supervisor, run_path
+from harness.box import SANDBOXES, open_sandbox
 
 PLAIN, BWRAP, OURS = "plain exec", "cold bwrap", "supervisor"
-TRUE = ["/usr/bin/true"]
+TRUE, ORG = ["/usr/bin/true"], "bench"
 _BWRAP_WORDS = (
     "bwrap --unshare-all --die-with-parent --new-session --cap-drop ALL --clearenv"
     " --ro-bind /usr /usr --symlink usr/lib /lib --symlink usr/lib64 /lib64"
@@ -35,19 +36,23 @@ class Caller:
         self._socket = supervisor.connect()
         self._socket.settimeout(None)
 
-    def request(self, method: str, path: str, body: bytes = b"") -> Any:
+    def _exchange(self, method: str, path: str, body: bytes) -> bytes:
+        """The answer's body. Chunks keep their framing."""
         head = f"{method} {path} HTTP/1.1\r\nHost: bench\r\nContent-Length: {len(body)}\r\n\r\n"
         self._socket.sendall(head.encode() + body)
         answer = self._receive()
         while b"\r\n\r\n" not in answer:
             answer += self._receive()
         received_head, _, content = answer.partition(b"\r\n\r\n")
-        length = int(received_head.partition(b"content-length: ")[2].partition(b"\r")[0])
-        while len(content) < length:
+        length = received_head.partition(b"content-length: ")[2].partition(b"\r")[0]
+        while len(content) < int(length) if length else not content.endswith(b"\r\n0\r\n\r\n"):
             content += self._receive()
         if not received_head.startswith(b"HTTP/1.1 200"):
             raise RuntimeError(f"{method} {path}: {content!r}")
-        return json.loads(content)
+        return content
+
+    def request(self, method: str, path: str, body: bytes = b"") -> Any:
+        return json.loads(self._exchange(method, path, body))
 
     def _receive(self) -> bytes:
         if piece := self._socket.recv(1 << 16):
@@ -59,7 +64,7 @@ class Caller:
     ) -> Any:
         dispatch = {
             "id": f"op{next(_serial)}",
-            "orgId": "bench",
+            "orgId": ORG,
             "runId": run,
             "correlationId": "bench",
             "op": "exec_argv",
@@ -72,6 +77,25 @@ class Caller:
         if (result["status"], result["exitCode"]) != ("ok", 0):
             raise RuntimeError(f"{argv}: {result['message'] or result['stderr']}")
         return result
+
+    def open(self, **args: Any) -> str:
+        """A live sandbox, by its route."""
+        sent = open_sandbox(org=ORG, **args)
+        status = self.request("POST", SANDBOXES, json.dumps(sent).encode())
+        if not status["opening"]:
+            raise RuntimeError(status["result"]["message"])
+        return f"{run_path(sent['runId'], ORG)}/sandboxes/{sent['id']}"
+
+    def command(self, box: str, argv: Sequence[str]) -> None:
+        body = json.dumps({"id": f"command{next(_serial)}", "argv": argv}).encode()
+        # No raw CR is in JSON, so every other piece is a chunk's size.
+        lines = b"".join(self._exchange("POST", f"{box}/commands", body).split(b"\r\n")[1::2])
+        receipt = json.loads(lines.splitlines()[-1])["receipt"]
+        if (receipt["status"], receipt["exitCode"]) != ("ok", 0):
+            raise RuntimeError(f"{argv}: {lines[-4000:]!r}")
+
+    def close(self, box: str) -> Any:
+        return self.request("POST", f"{box}/close")
 
 
 def spawn(argv: Sequence[str]) -> None:
