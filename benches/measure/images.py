@@ -50,7 +50,8 @@ def disk_mib(supervisor: Supervisor) -> float:
 def opening(options: Options) -> None:
     """Without a pool, so that the runtime's sandbox is built for the request too."""
     with daemon(NO_POOL) as supervisor:
-        caller, roots = Caller(supervisor), {}
+        caller = Caller(supervisor)
+        roots: dict[str, dict[str, str]] = {"`open`, the runtime": {}}
         for mib in (options.count(IMAGE_MIB // 10), options.count(IMAGE_MIB)):
             with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
                 import_image(supervisor, f"mib{mib}", fill(Path(folder), mib, 10 * mib))
@@ -69,7 +70,7 @@ def opening(options: Options) -> None:
                 caller.close(opened.pop())
 
         sides: dict[str, Callable[[], object]] = {COLD: partial(caller.run, TRUE)}
-        for label, root in ({"`open`, the runtime": {}} | roots).items():
+        for label, root in roots.items():
             sides[label] = partial(open_one, root)
         report("Opening", in_turns(options.count(ROUNDS), sides, close_all), COLD)
 
@@ -100,7 +101,7 @@ def importing(options: Options) -> None:
             if caller.request("GET", f"/v1/sandbox/orgs/{ORG}/images")["images"]:
                 caller.request("DELETE", f"/v1/sandbox/orgs/{ORG}/images/one")
 
-        sides = {
+        sides: dict[str, Callable[[], object]] = {
             "umoci": partial(
                 command, "umoci", "unpack", *rootless, "--image", image, work / "bundle"
             ),
