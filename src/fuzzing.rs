@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use policy::admission::admit;
 use policy::egress::Target;
 use policy::manifest::Manifest;
-use protocol::wire::{Dispatch, Operation};
+use protocol::wire::{Dispatch, IMAGE_LAYERS_MAX, ImageImport, Operation};
 use proxy::request;
 use sandbox::gate::{Exit, Heard, Report};
 
@@ -27,6 +27,14 @@ pub fn dispatch(body: &[u8]) {
         let is_listed = admitted.program.is_none_or(|program| dispatch.allowed_executables.contains(&program));
         assert!(is_listed || dispatch.operation.exec().is_some_and(|args| args.allow_all == Some(true)));
     }
+}
+
+pub fn image_import(line: &[u8]) {
+    let Ok(import) = ImageImport::parse(line) else { return };
+    assert!(import.layers.len() <= IMAGE_LAYERS_MAX && import.layers[..import.skip].iter().all(Option::is_some));
+    assert!(import.environment.iter().all(|variable| variable.contains('=') && !variable.contains('\0')));
+    let written = serde_json::to_vec(&import).expect("a description can be written");
+    assert_eq!(ImageImport::parse(&written), Ok(import));
 }
 
 /// Whatever is sent, a report has one size, and gives no exit status or pid that a process cannot have.
