@@ -32,7 +32,6 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<OpList>(),
         generator.subschema_for::<RunExpiry>(),
         generator.subschema_for::<SandboxStatus>(),
-        generator.subschema_for::<LiveEvidence>(),
         generator.subschema_for::<CommandRequest>(),
         generator.subschema_for::<CommandLine>(),
         generator.subschema_for::<Control>(),
@@ -46,6 +45,8 @@ pub fn protocol_schema() -> Value {
         generator.subschema_for::<SnapshotList>(),
         generator.subschema_for::<StateCopy>(),
     ];
+    // It stands in `extensions`, which is open, so no body refers to it.
+    generator.subschema_for::<LiveEvidence>();
     json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Sandbox Supervisor protocol",

@@ -77,8 +77,7 @@ fn every_call_number_gets_the_verdict_of_its_list() {
             for entry in lists.entries(profile).filter(|entry| entry.architectures.contains(&arch)) {
                 expected.extend(entry.calls.iter().map(|call| (&**call, entry.arguments.is_empty().then_some(ALLOW))));
             }
-            let answered = answers::BEFORE_THE_LISTS.iter().flat_map(|rule| rule.calls);
-            expected.extend(answered.filter(|call| call.contains("id") || call.contains("chown")).map(|c| (*c, None)));
+            expected.extend(answers::OTHER_IDS.iter().flat_map(|rule| rule.calls).map(|call| (*call, None)));
             for call in answers::LEFT_OUT.iter().flat_map(|rule| rule.calls) {
                 expected.entry(call).or_insert(None);
             }
