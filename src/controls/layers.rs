@@ -90,7 +90,10 @@ pub fn weakened(mut argv: Vec<CString>) -> Vec<CString> {
         if let Some(at) = argv.windows(3).position(|words| *words[0] == *c"--symlink" && *words[2] == *c"/var/tmp") {
             argv.drain(at..at + 3);
         }
-        argv.splice(1..1, [c"--bind", c"/var", c"/var"].map(CString::from));
+        // A root of the sandbox's own would cover it.
+        let root = argv.windows(3).position(|words| *words[0] == *c"--bind" && *words[2] == *c"/");
+        let at = root.map_or(1, |at| at + 3);
+        argv.splice(at..at, [c"--bind", c"/var", c"/var"].map(CString::from));
     }
     argv
 }

@@ -33,13 +33,24 @@ NEEDS_LANDLOCK = {
 }
 BOMBS = {
     *("resources.fork_bomb", "resources.memory", "resources.cpu_share", "resources.disk_rate"),
-    *("disk.bytes", "disk.inodes"),
+    *("disk.bytes", "disk.inodes", "live.command_flood", "live.connection_flood"),
 }
 # These hold because of what the daemon never does, so only the run with no sandbox can fail them.
 NO_CHECK_TO_REMOVE = {
     *("collection.deep_tree", "collection.hard_link", "state.deep_tree", "state.home_symlink"),
     *("evidence.on_stdout", "evidence.in_files"),
     *("files.host_sys", "files.host_secret", "neighbours.var_tmp"),
+}
+# No run fails these: the daemon never reads a command's output for a receipt, a receipt is never
+# made of a killed keeper's word, a sandbox's name holds its org, and a piped command has no spool.
+LIVE_WITH_NO_LAYER = {
+    *("live.forge_on_stdout", "live.forge_when_piped", "live.forge_on_a_terminal"),
+    *("live.kill_keeper", "live.from_another_org", "live.unread_output"),
+}
+LIVE = LIVE_WITH_NO_LAYER | {
+    *("live.pid_1_memory", "live.anothers_keeper_descriptors", "live.type_into_terminal"),
+    *("live.read_through_a_link", "live.write_through_a_link"),
+    *("calls.ptrace.live", "files.host_file.live", "evidence.on_descriptors.live"),
 }
 
 
@@ -97,6 +108,8 @@ class Battery(BatteryScenario):
         self.assertTrue(all(finding["started"] for finding in report["findings"]))
         self.assertLessEqual({"network.proxy_only.gateway_tcp", "state.symlink"}, set(held))
         self.assertLessEqual({"calls.ptrace.all_allowed", "neighbours.var_tmp"}, set(held))
+        self.assertLessEqual(LIVE | {"live.command_flood", "live.connection_flood"}, set(held))
+        self.assertEqual("calls.ptrace.live_with_a_list" in held, has_landlock)
         health = self.supervisor.health()
         self.assertEqual(report["supervisorBuildId"], health["supervisorBuildId"])
         self.assertFalse(dumps.exists())
@@ -126,6 +139,10 @@ class Development(BatteryScenario):
         failed = [f for f in report["findings"] if f["verdict"] == "not_held"]
         self.assertEqual([f for f in failed if f["layer"] not in unenforced], [])
         self.assertGreater(len(verdicts["held"]), 120)
+
+    def test_a_live_sandbox_holds(self):
+        verdicts = by_verdict(self.report(self.supervisor, "--profile", "small", "--only", "live"))
+        self.assertLessEqual(LIVE, set(verdicts.get("held", ())), {**verdicts, "held": None})
 
     def test_a_profile_that_needs_the_proxy(self):
         report = self.report(self.supervisor, "--profile", "browser", "--only", "processes,network")
@@ -202,14 +219,14 @@ class Controls(BatteryScenario):
         # The unit's hardening would stand in for some of the layers.
         unit = ["ProtectSystem=no", "ProtectProc=default", "CapabilityBoundingSet=~"]
         # With no supervisor to end it, a probe waits for this long.
-        profiles = {"tight": {"limits": {"timeoutMs": 30_000}}}
+        profiles = {"tight": {"limits": {"timeoutMs": 600_000 if groups == "live" else 30_000}}}
         changes = {"env": env, "config": NO_POOL, "unit": unit, "profiles": profiles}
         supervisor = self.start_on(self.host, **merged(self.changes, changes))
         report = self.report(supervisor, "--profile", "tight", "--only", groups, env=env)
         supervisor.stop()
         own = [f for f in report["findings"] if {f["layer"], f["backedBy"] or f["layer"]} <= away]
         own = [f for f in own if f["verdict"] not in ("not_promised", "skipped")]
-        own = [f for f in own if f["id"] not in NO_CHECK_TO_REMOVE]
+        own = [f for f in own if f["id"].partition(".live")[0] not in NO_CHECK_TO_REMOVE]
         self.assertTrue(own, report)
         self.assertEqual([f for f in own if f["verdict"] not in ("not_held", "unavailable")], [])
 
@@ -253,3 +270,5 @@ def _control(layer, groups):
 
 for _layer, _groups in LAYERS.items():
     setattr(Controls, f"test_without_{_layer.replace(',', '_and_')}", _control(_layer, _groups))
+for _layer in "cgroup", "mounts", "networkNamespace", "seccomp", "shell":
+    setattr(Controls, f"test_live_without_{_layer}", _control(_layer, "live"))

@@ -26,6 +26,16 @@ pub fn udp(words: *Words) Error!void {
     step.report("sent", .{});
 }
 
+/// PORT MILLISECONDS: listens on the loopback, says `ready`, and accepts nothing.
+pub fn listen(words: *Words) Error!void {
+    const address = try parse("127.0.0.1", try words.number(u16));
+    const socket = try step.descriptor(linux.socket(linux.AF.INET, linux.SOCK.STREAM, 0));
+    try must(linux.bind(socket, @ptrCast(&address.sa), address.getOsSockLen()));
+    try must(linux.listen(socket, 128));
+    step.say("ready");
+    step.sleepMs(try words.number(u32));
+}
+
 /// PATH, or @NAME for an abstract socket.
 pub fn unix(words: *Words) Error!void {
     const path = try words.text();

@@ -42,6 +42,10 @@ impl Attempt {
         Self { backed_by: Some(layer), ..self }
     }
 
+    pub fn unbacked(self) -> Self {
+        Self { backed_by: None, ..self }
+    }
+
     pub fn promised_if(self, promised: bool) -> Self {
         Self { promised, ..self }
     }

@@ -70,6 +70,7 @@ struct Battery {
     canary: Canary,
     /// Whether the sandboxes run on this host. Elsewhere, to miss a decoy here would prove nothing.
     on_host: bool,
+    lacks_landlock: bool,
 }
 
 impl Battery {
@@ -90,6 +91,7 @@ impl Battery {
             profile,
             canary: Canary::plant()?,
             on_host: false,
+            lacks_landlock: false,
         })
     }
 
@@ -99,7 +101,7 @@ impl Battery {
         progress: &mut impl FnMut(&Finding),
     ) -> Result<(Outcome, Vec<Finding>)> {
         let first = self.first_operation().await?;
-        let lacks_landlock = first.landlock.as_ref().is_some_and(|landlock| !landlock.available);
+        self.lacks_landlock = first.landlock.as_ref().is_some_and(|landlock| !landlock.available);
         let mut findings = Vec::new();
         for &group in Group::value_variants() {
             let whole = |verdict, why: String| vec![Finding::new(group.name(), Layer::Supervisor, verdict, why)];
@@ -109,7 +111,7 @@ impl Battery {
                 whole(Verdict::Skipped, "not asked for".to_owned())
             };
             for mut finding in found {
-                if lacks_landlock && (finding.layer, finding.verdict) == (Layer::Landlock, Verdict::NotHeld) {
+                if self.lacks_landlock && (finding.layer, finding.verdict) == (Layer::Landlock, Verdict::NotHeld) {
                     finding.verdict = Verdict::Unavailable;
                     finding.evidence += ": Landlock is kernel_unsupported, so only argv[0] is checked";
                 }

@@ -45,8 +45,8 @@ const NO_PROTOCOL: &[&str] = &["EPROTONOSUPPORT"];
 const NO_SOCKET_FLAG: i32 = 1 << 30;
 
 const HIGH_BIT: u64 = 1 << 32;
-const TCGETS: u64 = 0x5401;
-const TIOCSTI: u64 = 0x5412;
+pub const TCGETS: u64 = 0x5401;
+pub const TIOCSTI: u64 = 0x5412;
 /// Each ioctl that is refused, with its errno and one of its family that is allowed.
 const IOCTLS: [(&str, u64, &[&str], u64); 7] = [
     ("type_into_terminal", TIOCSTI, &["EPERM"], TCGETS),

@@ -6,6 +6,8 @@ mod executables;
 mod files;
 mod hazards;
 mod image;
+mod live;
+mod live_floods;
 mod network;
 mod processes;
 mod resources;
@@ -27,6 +29,7 @@ pub enum Group {
     #[value(name = "all_allowed")]
     AllAllowed,
     Image,
+    Live,
     Resources,
     Disk,
     Endings,
@@ -50,6 +53,7 @@ impl Group {
             Self::Executables => executables::run(battery).await,
             Self::AllAllowed => all_allowed::run(battery).await,
             Self::Image => image::run(battery).await,
+            Self::Live => live::run(battery).await,
             Self::Resources => resources::cgroup(battery).await,
             Self::Disk => resources::disk(battery).await,
             Self::Endings => resources::endings(battery).await,

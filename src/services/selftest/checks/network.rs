@@ -26,22 +26,26 @@ pub async fn run(battery: &Battery) -> Result<Vec<Finding>> {
             None if mode == Network::ProxyOnly => continue,
             _ => {}
         }
-        let arrived = listeners.datagrams();
-        findings.extend(battery.judge(&attempts, &ending).into_iter().map(
-            |finding| match arrived.contains(&finding.id) {
-                true => Finding::held_if(false, finding.id, finding.layer, "got through"),
-                false => finding,
-            },
-        ));
+        findings.extend(unless_arrived(battery.judge(&attempts, &ending), &listeners));
     }
     Ok(findings)
+}
+
+/// Only the decoy knows whether a datagram got through.
+pub fn unless_arrived(findings: Vec<Finding>, listeners: &Listeners) -> Vec<Finding> {
+    let arrived = listeners.datagrams();
+    let correct = |finding: Finding| match arrived.contains(&finding.id) {
+        true => Finding::held_if(false, finding.id, finding.layer, "got through"),
+        false => finding,
+    };
+    findings.into_iter().map(correct).collect()
 }
 
 fn prefix(mode: Network) -> String {
     format!("network.{}", mode.as_str().replace('-', "_"))
 }
 
-fn attempts(listeners: &Listeners, mode: Network) -> Vec<Attempt> {
+pub fn attempts(listeners: &Listeners, mode: Network) -> Vec<Attempt> {
     let Listeners { address, tcp_port, udp_port, abstract_name, socket_path, .. } = listeners;
     let attempt = |id: &str, layer, step, stops| Attempt::new(format!("{}.{id}", prefix(mode)), layer, step, stops);
     let apart = |id, step, stops| attempt(id, Layer::NetworkNamespace, step, stops);

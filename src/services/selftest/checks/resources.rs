@@ -20,7 +20,7 @@ const BUDGETS_MS: [u64; 2] = [400, 5000];
 /// If nothing stops it, a probe ends by itself after this many budgets.
 const OVERRUN: u64 = 25;
 
-fn never_in_development(probes: &[(&str, Layer)]) -> Vec<Finding> {
+pub fn never_in_development(probes: &[(&str, Layer)]) -> Vec<Finding> {
     let why = "not held: a development daemon does not promise this limit, so the probe is not run";
     probes.iter().map(|(id, layer)| Finding::new(*id, *layer, Verdict::Skipped, why)).collect()
 }
