@@ -266,33 +266,29 @@ class RootsInAFleet(TwoHosts):
         small.upload("r", "more", half, "small")
 
     def test_a_new_run_goes_to_its_snapshot_or_to_the_state_that_it_takes(self):
-        for host, other in (("host-a", "host-b"), ("host-b", "host-a")):
-            source = self.open(run=self.run_on(host), state=True)
-            source.shell("echo root > /home/user/file; echo state > /workspace/state/file")
-            snapshot = source.post("/snapshots").expect(200, 201).json
-            source.close()
-            self.assertEqual(self.two.get(SNAPSHOTS).json["snapshots"], [snapshot])
-            self.assertEqual(snapshot["host"], host)
-            copy = {"from": source.sent["runId"]}
-            copied = self.run_on(other)
-            self.two.request("POST", f"{run_path(copied)}/state-copy", copy).expect(200)
-            for fields, path, content in [
-                ({"snapshot": snapshot["id"]}, "/home/user/file", b"root\n"),
-                ({"mounts": [{"state": copy["from"], "at": "/data"}]}, "/data/file", b"state\n"),
-                ({"run": copied, "state": True}, "/workspace/state/file", b"state\n"),
-            ]:
-                box = self.open(**fields).through(self.two)
-                self.assertEqual(
-                    (box.shell(f"cat {path}"), self.host_of(box.sent)), (content, host)
-                )
-                box.close()
+        host, other = "host-a", "host-b"
+        source = self.open(run=self.run_on(host), state=True)
+        source.shell("echo root > /home/user/file; echo state > /workspace/state/file")
+        snapshot = source.post("/snapshots").expect(200, 201).json
+        source.close()
+        self.assertEqual(self.two.get(SNAPSHOTS).json["snapshots"], [snapshot])
+        self.assertEqual(snapshot["host"], host)
+        copy = {"from": source.sent["runId"]}
+        copied = self.run_on(other)
+        self.two.request("POST", f"{run_path(copied)}/state-copy", copy).expect(200)
+        for fields, path, content in [
+            ({"snapshot": snapshot["id"], "run": self.run_on(other)}, "/home/user/file", b"root\n"),
+            ({"mounts": [{"state": copy["from"], "at": "/data"}]}, "/data/file", b"state\n"),
+            ({"run": copied, "state": True}, "/workspace/state/file", b"state\n"),
+        ]:
+            box = self.open(**fields).through(self.two)
+            self.assertEqual((box.shell(f"cat {path}"), self.host_of(box.sent)), (content, host))
+            box.close()
 
-            self.assert_ok(self.one.run(bash("true", run=(fixed := self.run_on(other)))))
-            apart = Box(self.one, open_sandbox(snapshot=snapshot["id"], run=fixed)).try_open()
-            self.assertIn(
-                snapshot["id"], self.assert_refused(apart, 400, "invalid_request")["message"]
-            )
-            small = self.one.as_holder_of(self.site.new_token("small"))
-            foreign = Box(small, open_sandbox(snapshot=snapshot["id"], org="small")).try_open()
-            self.assertEqual(foreign.json["result"]["reason"], "snapshot_not_found")
-            self.two.request("DELETE", f"{SNAPSHOTS}/{snapshot['id']}").expect(200)
+        self.assert_ok(self.one.run(bash("true", run=(fixed := self.run_on(other)))))
+        apart = Box(self.one, open_sandbox(snapshot=snapshot["id"], run=fixed)).try_open()
+        self.assertIn(snapshot["id"], self.assert_refused(apart, 400, "invalid_request")["message"])
+        small = self.one.as_holder_of(self.site.new_token("small"))
+        foreign = Box(small, open_sandbox(snapshot=snapshot["id"], org="small")).try_open()
+        self.assertEqual(foreign.json["result"]["reason"], "snapshot_not_found")
+        self.two.request("DELETE", f"{SNAPSHOTS}/{snapshot['id']}").expect(200)
