@@ -197,9 +197,6 @@ async fn send_to_all(pieces: impl Stream<Item = Piece>, hosts: Vec<mpsc::Sender<
             for host in &hosts {
                 let _ = host.send(piece.as_ref().cloned().map_err(|error| error.to_string().into())).await;
             }
-            if piece.is_err() {
-                break;
-            }
         }
     };
     let unwanted = async {
