@@ -141,7 +141,8 @@ async fn ports(sandbox: &Sandbox) -> Result<()> {
 
 async fn forks(client: &Client, sandbox: &Sandbox) -> Result<()> {
     sandbox.shell("echo root >/home/user/kept; echo state >/workspace/state/kept").await?.check()?;
-    for fork in sandbox.fork(2).await? {
+    let attached = client.attach(ORG, &sandbox.id()).await?;
+    for fork in [sandbox.fork(2).await?, attached.fork(1).await?].concat() {
         let seen =
             fork.shell("cat /home/user/kept /workspace/state/kept; rm /workspace/state/kept; echo $GREETING").await?;
         assert_eq!(seen.stdout_text(), "root\nstate\nit's me\n");
@@ -155,7 +156,7 @@ async fn forks(client: &Client, sandbox: &Sandbox) -> Result<()> {
     assert_eq!(later.files().read("kept").await?, b"root\n");
     later.close().await?;
     match client.open(ORG, OpenOptions::default().snapshot(&snapshot)).await {
-        Err(error) => println!("two forks had its files, and a removed snapshot is {error}"),
+        Err(error) => println!("three forks had its files, and a removed snapshot is {error}"),
         Ok(opened) => bail!("{opened:?} opened from a removed snapshot"),
     }
     Ok(())

@@ -20,6 +20,7 @@ use crate::{Client, Error, Outcome, Run, carried_result, hints, parsed, read_jso
 
 /// The profile lowers it to what it allows.
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
+const HOME_IN_STATE: &[u8] = b"HOME=/workspace/state/.home";
 
 /// What to open. The default is the profile `agent`, with all its programs and no network.
 #[derive(Clone, Debug, Default)]
@@ -94,7 +95,6 @@ impl OpenOptions {
         (asked.cpu_time_ms, asked.stack_bytes) = (limits.cpu_time_ms, Some(limits.stack_bytes));
         let mut options = Self::default().profile(&opening.profile).lifetime(Duration::from_millis(limits.timeout_ms));
         options.args.limits = Some(asked);
-        options.args.state = limits.state_max_bytes.map(|_| true);
         options.args.idle_ms = extension("live")["idleMs"].as_u64();
         options.args.read_only_root = (extension("root")["writable"] == false).then_some(true);
         let mut mounts = extension("mounts").clone();
@@ -208,6 +208,11 @@ impl Sandbox {
     pub async fn fork(&self, count: usize) -> Result<Vec<Self>, Error> {
         let mut options = self.options_for_forks()?;
         options.env = self.env().await?.clone();
+        if self.shared.origin.is_none() {
+            // Without quotas, an opening does not show a state.
+            let variables = self.files().read("/proc/self/environ").await?;
+            options.args.state = Some(variables.split(|&byte| byte == 0).any(|variable| variable == HOME_IN_STATE));
+        }
         let (client, org) = (self.client(), self.key().run.org.as_str());
         let runs = (0..count).map(|_| client.new_run(org)).collect::<Result<Vec<_>, _>>()?;
         let snapshot = self.snapshot().await?;
