@@ -18,7 +18,8 @@ def open_sandbox(**fields: Any) -> Json:
 
 def with_output(lines: Iterable[Json]) -> Json:
     """The receipt among a command's lines, with `stdout` and `stderr` as bytes."""
-    output, receipt = {"stdout": b"", "stderr": b""}, {}
+    output = {"stdout": b"", "stderr": b""}
+    receipt: Json = {}
     for line in lines:
         if "stream" in line:
             decode = base64.b64decode if line["encoding"] == "base64" else str.encode
