@@ -32,6 +32,8 @@ use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use config::Config;
+#[doc(hidden)]
+pub use images::Upload;
 use parking_lot::Mutex;
 use policy::limits::ProfileLimits;
 use policy::{Root, SANDBOX_ID};

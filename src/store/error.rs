@@ -31,6 +31,9 @@ impl From<io::Error> for StoreError {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
                 Self::Full("the host's data disk is full; delete runs, which `sandbox-supervisor runs` lists".into())
             }
+            io::ErrorKind::ArgumentListTooLong => {
+                Self::Full("a file has too many extended attributes; at most 1 MiB of them is kept".into())
+            }
             _ => Self::Io(error),
         }
     }

@@ -22,8 +22,10 @@ use sandbox::Sandbox;
 use serde_json::{Value, json};
 use server::{Params, query};
 use store::{StateDraft, Store, StoreError};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
+pub use self::upload::Upload;
 use super::Daemon;
 use super::routes::off_thread;
 
@@ -55,6 +57,12 @@ async fn in_store<T: Send + 'static>(
     controls::faults::arm();
     let (store, turn) = (Arc::clone(&daemon.services.store), threads.acquire().await);
     Ok(off_thread(move || (work(&store), turn).0).await??)
+}
+
+/// For a live sandbox's own thread. Its payload can stall that for a day, so no turn may be taken ahead for it.
+fn in_turn<T>(work: impl FnOnce() -> T) -> T {
+    let _turn = Handle::current().block_on(TREE_THREADS.acquire());
+    work()
 }
 
 async fn small(body: Body) -> Result<Bytes, ApiError> {
@@ -90,14 +98,11 @@ fn new_snapshot_id() -> Result<SnapshotId, StoreError> {
 
 async fn take_snapshot(State(daemon): Shared, params: Params) -> Result<Json<Snapshot>, ApiError> {
     let (org, id, store): (OrgId, _, _) = (params.get("org")?, new_snapshot_id()?, Arc::clone(&daemon.services.store));
-    let capture = {
-        let turn = TREE_THREADS.acquire().await;
-        move |sandbox: &Sandbox| -> Result<_, ApiError> {
-            let (resources, _turn) = (&sandbox.resources, turn);
-            let upper =
-                resources.workspace.upper().ok_or_else(|| ApiError::new(ErrorCode::Internal, "it has no root"))?;
-            Ok((store.capture(&org, resources.extras.base.as_deref(), upper)?, sandbox.profile_name().to_owned()))
-        }
+    let capture = move |sandbox: &Sandbox| -> Result<_, ApiError> {
+        let resources = &sandbox.resources;
+        let upper = resources.workspace.upper().ok_or_else(|| ApiError::new(ErrorCode::Internal, "it has no root"))?;
+        let captured = in_turn(|| store.capture(&org, resources.extras.base.as_deref(), upper))?;
+        Ok((captured, sandbox.profile_name().to_owned()))
     };
     let (captured, profile) = daemon.with_sandbox(&params, |live| async move { live.frozen(capture).await }).await?;
     in_store(&daemon, &TREE_THREADS, move |store| store.put_snapshot(captured, id, profile)).await.map(Json)
@@ -119,8 +124,8 @@ async fn remove_snapshot(State(daemon): Shared, params: Params) -> Result<Json<V
 async fn draft_state(daemon: &Daemon, from: RunKey) -> Result<StateDraft, ApiError> {
     for live in daemon.registry.live() {
         let Some(open) = live.sandbox.get().filter(|_| live.key.run == from && live.is_open()) else { continue };
-        let (store, from, turn) = (Arc::clone(&daemon.services.store), from.clone(), TREE_THREADS.acquire().await);
-        let copy = move |sandbox: &Sandbox| (sandbox.has_state().then(|| store.draft_state(&from)), turn).0;
+        let (store, from) = (Arc::clone(&daemon.services.store), from.clone());
+        let copy = move |sandbox: &Sandbox| sandbox.has_state().then(|| in_turn(|| store.draft_state(&from)));
         if let Ok(Some(draft)) = open.frozen(move |sandbox| Ok(copy(sandbox))).await {
             return Ok(draft?);
         }

@@ -48,6 +48,13 @@ impl Upload {
         (Self { pieces, piece: Bytes::new(), frame_bytes: 0 }, feed)
     }
 
+    /// A body that is all there, for tests and the fuzzer.
+    pub fn in_pieces(body: &[u8], piece_bytes: usize) -> Self {
+        let (sender, pieces) = mpsc::channel(body.len() + 1);
+        body.chunks(piece_bytes).for_each(|piece| drop(sender.try_send(Ok(Bytes::copy_from_slice(piece)))));
+        Self { pieces, piece: Bytes::new(), frame_bytes: 0 }
+    }
+
     /// Says whether there is anything more.
     fn fill(&mut self) -> Result<bool, ApiError> {
         while self.piece.is_empty() {
@@ -97,12 +104,6 @@ mod tests {
 
     use super::*;
 
-    fn upload(body: &[u8], piece_bytes: usize) -> Upload {
-        let (sender, pieces) = mpsc::channel(body.len() + 1);
-        body.chunks(piece_bytes).for_each(|piece| sender.try_send(Ok(Bytes::copy_from_slice(piece))).unwrap());
-        Upload { pieces, piece: Bytes::new(), frame_bytes: 0 }
-    }
-
     fn layer(upload: &mut Upload) -> Result<Vec<u8>, ApiError> {
         std::iter::from_fn(|| upload.next_of_layer().transpose()).collect::<Result<Vec<_>, _>>().map(|all| all.concat())
     }
@@ -120,10 +121,10 @@ mod tests {
         ) {
             let framed = |frame: &Vec<u8>| [&(frame.len() as u32).to_be_bytes()[..], frame].concat();
             let body: Vec<u8> = frames.iter().chain([&Vec::new()]).flat_map(framed).collect();
-            let mut whole = upload(&body, piece_bytes);
+            let mut whole = Upload::in_pieces(&body, piece_bytes);
             prop_assert_eq!(layer(&mut whole).unwrap(), frames.concat());
             prop_assert!(whole.finish().is_ok());
-            prop_assert!(layer(&mut upload(&body[..cut.index(body.len())], piece_bytes)).is_err());
+            prop_assert!(layer(&mut Upload::in_pieces(&body[..cut.index(body.len())], piece_bytes)).is_err());
         }
     }
 }

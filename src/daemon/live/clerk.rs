@@ -52,7 +52,7 @@ pub struct Ticket {
     requested: Requested,
     running: RunningCommand,
     pipe: Option<PipeWriter>,
-    _held: [Option<OwnedSemaphorePermit>; 2],
+    _permit: OwnedSemaphorePermit,
 }
 
 fn at_capacity(why: &str) -> ApiError {
@@ -125,7 +125,7 @@ impl<'a> Clerk<'a> {
             .ok_or_else(|| ApiError::new(ErrorCode::ResultExpired, gone))
     }
 
-    fn admit(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+    fn admit(&self, request_bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
         let shared = self.sandbox.shared.lock();
         if shared.is_draining {
             Err(ApiError::new(ErrorCode::HostNotReady, "the supervisor is stopping"))
@@ -136,9 +136,9 @@ impl<'a> Clerk<'a> {
         } else if !self.log.budget.admits_more(&self.log.account) {
             Err(at_capacity("the org's kept output fills its share of the disk (admission.resultDiskBytes)"))
         } else {
-            self.place
-                .admit_command()
-                .ok_or_else(|| at_capacity("the org is running 1024 commands; try again when one has ended"))
+            self.place.admit_command(request_bytes).ok_or_else(|| {
+                at_capacity("the org is running all the commands that it may; try again when one has ended")
+            })
         }
     }
 
@@ -147,7 +147,8 @@ impl<'a> Clerk<'a> {
         if let Some(lines) = self.answer_again(&request.id, Some(&hash))? {
             return Ok((lines, None));
         }
-        let (permit, handle) = (self.admit()?, Arc::new(CommandHandle::new().map_err(internal)?));
+        let request_bytes = memory.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let (permit, handle) = (self.admit(request_bytes)?, Arc::new(CommandHandle::new().map_err(internal)?));
         let (lines, output, spool, pipe) = if request.piped == Some(true) {
             let (writer, reader) = lines::pipe(Arc::clone(&handle));
             (Lines::Piped(reader), Output::piped(Box::new(writer.clone())), None, Some(writer))
@@ -174,7 +175,7 @@ impl<'a> Clerk<'a> {
         let running = RunningCommand { hash: hash.clone(), handle: Arc::clone(&handle), spool, has_open_stdin };
         self.sandbox.shared.lock().running.insert(request.id.clone(), running.clone());
         self.ration.iter().for_each(|ration| ration.set_resting(false));
-        let ticket = Ticket { requested: Requested { request, hash }, running, pipe, _held: [Some(permit), memory] };
+        let ticket = Ticket { requested: Requested { request, hash }, running, pipe, _permit: permit };
         Ok((lines, Some(Order::Run(Box::new(LiveCommand { command, handle, timeout }), ticket))))
     }
 
@@ -217,7 +218,7 @@ impl Desk for Clerk<'_> {
         } else if shared.is_draining && shared.running.is_empty() {
             self.live.interrupt(Interruption::Shutdown);
         }
-        let message = shared.messages.pop_front()?;
+        let (_, message) = shared.messages.pop_first()?;
         if !shared.messages.is_empty() {
             self.sandbox.handle.ring();
         }

@@ -7,7 +7,7 @@ mod places;
 mod receipt;
 mod routes;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -30,7 +30,7 @@ type Reply<T> = oneshot::Sender<Result<T, ApiError>>;
 struct Asked {
     request: CommandRequest,
     hash: Digest,
-    /// Its share of `maxRequestBytes`.
+    /// Its share of `maxRequestBytes`, until its org answers for it.
     memory: Option<OwnedSemaphorePermit>,
 }
 
@@ -53,7 +53,9 @@ struct RunningCommand {
 }
 
 struct Shared {
-    messages: VecDeque<Message>,
+    /// By their numbers.
+    messages: BTreeMap<u64, Message>,
+    last_message: u64,
     running: BTreeMap<OpId, RunningCommand>,
     used_at: Instant,
     is_closing: bool,
@@ -67,14 +69,24 @@ pub struct LiveSandbox {
     opening: watch::Sender<Option<Bytes>>,
 }
 
+/// Takes a message back if its sender leaves first, since a payload can stall the thread that reads them.
+struct Posted<'a>(&'a LiveSandbox, u64);
+
+impl Drop for Posted<'_> {
+    fn drop(&mut self) {
+        self.0.shared.lock().messages.remove(&self.1);
+    }
+}
+
 fn ended() -> ApiError {
     ApiError::new(ErrorCode::SandboxEnded, "the sandbox has ended; its result says why")
 }
 
 impl LiveSandbox {
     pub fn new(handle: Arc<CommandHandle>) -> Self {
-        let (messages, running, is_closing, is_draining, has_ended) = Default::default();
-        let shared = Shared { messages, running, used_at: Instant::now(), is_closing, is_draining, has_ended };
+        let (messages, last_message, running, is_closing, is_draining, has_ended) = Default::default();
+        let shared =
+            Shared { messages, last_message, running, used_at: Instant::now(), is_closing, is_draining, has_ended };
         Self { handle, shared: Mutex::new(shared), opening: watch::Sender::new(None) }
     }
 
@@ -87,18 +99,20 @@ impl LiveSandbox {
         self.shared.lock().used_at = Instant::now();
     }
 
-    fn post(&self, message: Message) {
-        let mut shared = self.shared.lock();
+    fn post(&self, message: Message) -> Posted<'_> {
+        let shared = &mut *self.shared.lock();
+        shared.last_message += 1;
         if !shared.has_ended {
-            shared.messages.push_back(message);
+            shared.messages.insert(shared.last_message, message);
             shared.used_at = Instant::now();
             self.handle.ring();
         }
+        Posted(self, shared.last_message)
     }
 
     async fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, ApiError> {
         let (reply, answer) = oneshot::channel();
-        self.post(message(reply));
+        let _posted = self.post(message(reply));
         answer.await.map_err(|_| ended())?
     }
 

@@ -7,8 +7,9 @@ use parking_lot::Mutex;
 use protocol::wire::{ApiError, ErrorCode, OrgId, RunId, RunKey};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// Each may hold half a megabyte of output in memory.
 const ORG_COMMANDS_MAX: usize = 1024;
+/// The output that a command may hold in memory. For each such amount of its request, it counts once more.
+const COMMAND_BYTES: usize = 512 << 10;
 
 struct Org {
     open: usize,
@@ -61,8 +62,8 @@ impl Places {
 
 impl Place {
     /// `None` while the org runs all the commands that it may.
-    pub(super) fn admit_command(&self) -> Option<OwnedSemaphorePermit> {
-        Arc::clone(&self.commands).try_acquire_owned().ok()
+    pub(super) fn admit_command(&self, request_bytes: usize) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.commands).try_acquire_many_owned(1 + (request_bytes / COMMAND_BYTES) as u32).ok()
     }
 }
 

@@ -30,6 +30,8 @@ use crate::{Daemon, to_json};
 
 const JSON: &str = "application/json";
 const CONTROL_MAX_BYTES: usize = 4096;
+/// A command that waits to be taken holds memory that all orgs share.
+const TAKING_PATIENCE: Duration = Duration::from_secs(120);
 const LINGER: Duration = Duration::from_secs(10);
 
 type Shared = State<Arc<Daemon>>;
@@ -198,7 +200,8 @@ async fn run(State(daemon): Shared, params: Params, body: Body) -> Result<Respon
     let ((request, hash), memory) = daemon.read_request(body, CommandRequest::parse).await?;
     let asked = Box::new(Asked { request, hash, memory });
     let lines = daemon.with_sandbox(&params, async |sandbox| sandbox.ask(|reply| Message::Run(asked, reply)).await);
-    Ok(lines.await?.into_response(0))
+    let late = |_| ApiError::new(ErrorCode::AtCapacity, "the sandbox has taken no command for two minutes");
+    Ok(tokio::time::timeout(TAKING_PATIENCE, lines).await.map_err(late)??.into_response(0))
 }
 
 async fn follow(State(daemon): Shared, params: Params, uri: Uri) -> Result<Response, ApiError> {

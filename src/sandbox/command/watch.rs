@@ -271,8 +271,9 @@ impl<'a> Running<'a> {
             Some(Report::Failed { stage, errno }) => {
                 // Where any path may be named, a refused one may be a file of `/proc` that root must not read for it.
                 let is_refused = errno == Errno::EACCES && sandbox.blueprint.kind.open;
-                let interpreter =
-                    (stage == Stage::Exec && !is_refused).then(|| interpreter_of(&sandbox.view, &self.program));
+                // A relative name would lead root to another file than the one that the payload tried.
+                let was_tried = stage == Stage::Exec && self.program.starts_with('/');
+                let interpreter = (was_tried && !is_refused).then(|| interpreter_of(&sandbox.view, &self.program));
                 Some(End::Failed { stage, errno, interpreter: interpreter.flatten() })
             }
             Some(report) => bail!("the shell reported {report:?} out of turn"),

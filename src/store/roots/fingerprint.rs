@@ -86,6 +86,7 @@ fn describe(stat: &FileStat) -> String {
 impl Reader for Printer {
     fn folder(&mut self, entry: &Entry, attributes: &Attributes) -> io::Result<()> {
         self.count()?;
+        self.usage.bytes += parts_of(attributes).map(|part| part.len() as u64).sum::<u64>();
         self.add(entry, "attributes", &digest_of(parts_of(attributes)));
         Ok(())
     }

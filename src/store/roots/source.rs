@@ -16,6 +16,9 @@ use sys::xattr;
 /// Marks a folder that hides what lower layers have under its name.
 pub const OPAQUE: &CStr = c"user.overlay.opaque";
 
+/// Of one file. XFS would let it have half a gigabyte.
+const ATTRIBUTES_MAX_BYTES: usize = 1 << 20;
+
 /// The `user.*` attributes in order. Of overlayfs's own, only `OPAQUE` is kept.
 pub type Attributes = Vec<(CString, Vec<u8>)>;
 
@@ -59,9 +62,13 @@ pub fn each_extent(mut file: &File, mut take: impl FnMut(u64, &mut Take<&File>) 
 
 fn attributes(file: BorrowedFd<'_>) -> io::Result<Attributes> {
     let is_kept = |name: &[u8]| name.starts_with(b"user.") && !name.starts_with(b"user.overlay.");
-    let mut kept = Vec::new();
+    let (mut kept, mut bytes) = (Vec::new(), 0);
     for name in xattr::names(file)?.into_iter().filter(|name| is_kept(name.as_bytes()) || **name == *OPAQUE) {
         let value = xattr::get(file, &name)?;
+        bytes += value.len();
+        if bytes > ATTRIBUTES_MAX_BYTES {
+            return Err(Errno::E2BIG.into());
+        }
         kept.push((name, value));
     }
     kept.retain(|(name, value)| **name != *OPAQUE || value == b"y");
