@@ -61,7 +61,7 @@ class Layout:
 
     def descriptor(self, tag: str = "main") -> Json:
         listed = json.loads((self.path / "index.json").read_text())["manifests"]
-        return next(one for one in listed if tag in one["annotations"].values())
+        return dict(next(one for one in listed if tag in one["annotations"].values()))
 
     def blob(self, digest: str) -> Path:
         return self.path / "blobs" / digest.replace(":", "/")
