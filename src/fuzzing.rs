@@ -2,10 +2,11 @@
 
 use std::sync::LazyLock;
 
+use daemon::Upload;
 use policy::admission::admit;
 use policy::egress::Target;
 use policy::manifest::Manifest;
-use protocol::wire::{Dispatch, IMAGE_LAYERS_MAX, ImageImport, Operation};
+use protocol::wire::{CommandRequest, Control, Dispatch, IMAGE_LAYERS_MAX, ImageImport, Operation};
 use proxy::request;
 use sandbox::gate::{Exit, Heard, Report};
 
@@ -35,6 +36,41 @@ pub fn image_import(line: &[u8]) {
     assert!(import.environment.iter().all(|variable| variable.contains('=') && !variable.contains('\0')));
     let written = serde_json::to_vec(&import).expect("a description can be written");
     assert_eq!(ImageImport::parse(&written), Ok(import));
+}
+
+/// An import's body reads the same however it arrives.
+pub fn image_upload(body: &[u8]) {
+    let read = |piece_bytes: usize| -> Option<(ImageImport, Vec<Vec<u8>>)> {
+        let mut upload = Upload::in_pieces(body, piece_bytes);
+        let description = upload.description().ok()?;
+        let mut tars = vec![Vec::new(); description.layers.len() - description.skip];
+        for tar in &mut tars {
+            while let Some(bytes) = upload.next_of_layer().ok()? {
+                tar.extend_from_slice(&bytes);
+            }
+        }
+        upload.finish().ok().map(|()| (description, tars))
+    };
+    assert_eq!(read(3), read(body.len() + 1));
+}
+
+/// Its strings reach the shell with NULs between them, and its input is decoded without another check.
+pub fn command(body: &[u8]) {
+    let request = match CommandRequest::parse(body) {
+        Ok((request, _)) => request,
+        Err(error) => return assert!(!error.message.is_empty()),
+    };
+    assert!(!request.argv.is_empty() && request.argv.iter().chain(&request.cwd).all(|word| !word.contains('\0')));
+    assert!(request.cwd.as_ref().is_none_or(|cwd| cwd.starts_with('/')));
+    assert!(request.stdin_encoding.unwrap_or_default().decode(request.stdin.as_deref().unwrap_or_default()).is_some());
+    let written = serde_json::to_vec(&request).expect("a command can be written");
+    assert_eq!(CommandRequest::parse(&written).expect("what was accepted is accepted again").0, request);
+}
+
+pub fn control(body: &[u8]) {
+    let Ok(Control { signal, resize, cancel, .. }) = Control::parse(body) else { return };
+    assert_eq!(u8::from(signal.is_some()) + u8::from(resize.is_some()) + u8::from(cancel == Some(true)), 1);
+    assert!(signal.is_none_or(|signal| (1..=64).contains(&signal)));
 }
 
 /// Whatever is sent, a report has one size, and gives no exit status or pid that a process cannot have.

@@ -24,8 +24,10 @@ from harness import (
     wait_for,
 )
 from harness.network import ORIGIN, TOOLS, ProxiedHost, online
+from harness.plain_box import TOOL, Box
 
 CALLERS = 4
+LIVE_SHARE = 0.05
 WITH_PROXY = os.geteuid() == 0 and all(map(shutil.which, TOOLS))
 # The daemon must remember each id for ten minutes. Beyond that, memory has to stay flat.
 BYTES_PER_REMEMBERED_ID = 128
@@ -123,9 +125,29 @@ def holdings(supervisor, host):
 
 
 class Soak(Scenario):
+    def live_work(self, supervisor, run):
+        """Commands of each ending. It leaves a process in the background, and one running."""
+        box, token = Box(supervisor, run=run, profile="small"), fresh("t").encode()
+        left = box.bash(f"sleep 600 & printf {token.decode()}")
+        self.assertEqual((left["status"], left["stdout"]), ("ok", token))
+        self.assertEqual(box.run(["sleep", "600"], timeoutMs=10)["status"], "timeout")
+        self.assertEqual(box.run(["/absent"])["reason"], "executable_not_found")
+        box.start([TOOL, "watch", "/tmp"], piped=True).leave()
+        job = box.start(["cat"], terminal={"rows": 24, "columns": 80})
+        job.write(token).expect(200)
+        job.expect(token)
+        result = box.close()
+        self.assertEqual(job.wait()["status"], "cancelled")
+        self.assertEqual(result["extensions"]["live"]["receipts"], 5)
+        self.assert_result(result, status="ok")
+        self.assert_cleaned_up(result)
+
     def caller(self, supervisor, seed, tickets, total):
         chance, run = random.Random(seed), fresh("run")
         while (ticket := next(tickets)) < total:
+            if chance.random() < LIVE_SHARE:
+                self.live_work(supervisor, run)
+                continue
             work = ordinary_work(supervisor, run)
             work += hostile_work(run) if machine.production() else []
             weights, makers = zip(*work, strict=True)
