@@ -127,6 +127,13 @@ impl Sandbox {
 
     /// Makes the folders that its commands start in. After this, nothing more can be shown.
     pub fn finish_root(&mut self, is_read_only: bool) -> anyhow::Result<()> {
+        if self.resources.extras.base.is_some() {
+            // overlayfs marks a prepared folder and its parent at the first look-up, which `tar` takes for a change.
+            let added = self.image().into_iter().flat_map(ImageSettings::additions).map(|(path, _)| path);
+            for path in added.chain(self.blueprint.plan.layout.folders.iter().cloned()) {
+                drop(self.view.find(&path, OFlag::O_PATH));
+            }
+        }
         if self.blueprint.plan.layout.root.is_own() {
             // Where one cannot be made, the command that needs it says so.
             drop([self.home(), self.default_cwd()].map(|folder| self.make_folders(folder)));

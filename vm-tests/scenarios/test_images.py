@@ -142,6 +142,13 @@ class Images(ImageScenario):
             request = in_root("sh", "-c", script, image=image, state=state)
             self.run_ok(request, stdout=f"1000:7\n1000:7\n{home}\n")
 
+    @needs("busybox")
+    def test_dpkg_gets_its_settings_and_looking_at_them_changes_no_folder(self):
+        image = put_image(self.supervisor, busybox(folder("etc/dpkg/dpkg.cfg.d")))
+        times = "busybox stat -c %z /etc /etc/dpkg"
+        script = f'old=$({times}); cat /etc/dpkg/dpkg.cfg.d/*; test "$old" = "$({times})"'
+        self.run_ok(in_root("sh", "-c", script, image=image), stdout="force-unsafe-io\n")
+
     def test_a_read_only_root_leaves_tmp_writable(self):
         options = {"image": put_image(self.supervisor, LOWER), "readOnlyRoot": True}
         self.tool(self.supervisor, "write", "/tmp/file", **options)
