@@ -29,7 +29,7 @@ let
       else
         [
           "pull"
-          image.reference
+          (toString image.reference) # a missing one is for the assertion to name
           "--name=${name}"
         ]
     )
