@@ -21,7 +21,7 @@ class LiveExamples(Scenario):
         self.assertRegex(output, r"(?s)FAILED \(errors.*no attribute 'Mutable.*Ran 99 tests[^$]*OK")
         self.assertIn("+from collections.abc import", (folder / "fix.patch").read_text())
 
-    @needs("/usr/lib/python3/dist-packages/pandas", "/usr/lib/python3/dist-packages/matplotlib")
+    @needs("python3:pandas", "python3:matplotlib")
     def test_a_conversation_with_pandas(self):
         plot = self.folder() / "plot.png"
         output = example(self.supervisor, "data_chat", "--output", plot)

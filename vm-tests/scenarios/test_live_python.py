@@ -5,7 +5,6 @@ import json
 from harness import MIB, host_only, needs
 from harness.live import TOOL, InSandbox
 
-PACKAGES = "/usr/lib/python3/dist-packages"
 ENDLESS = [
     "print('ready')\nwhile True: pass",
     "import os; os.system('echo ready; exec sleep 900')",
@@ -110,7 +109,7 @@ class Python(WithPython):
         self.assertEqual(result.displays[0]["application/json"], {"a": 1})
         self.assertEqual(result.displays[1], {"text/plain": "<class '__main__.Rich'>"})
 
-    @needs(f"{PACKAGES}/matplotlib", f"{PACKAGES}/PIL")
+    @needs("python3:matplotlib", "python3:PIL")
     def test_each_figure_is_shown_once(self):
         self.assertEqual(self.value("import sys; 'matplotlib' in sys.modules"), "False")
         for code, count in [

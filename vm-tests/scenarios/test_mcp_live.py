@@ -31,7 +31,7 @@ class Handles(Scenario):
         self.assertEqual(other("list_files")[1], "no files")
         self.assertIn("No `sandbox` was given", agent.call("list_files")[1])
 
-    @needs("/usr/lib/python3/dist-packages/matplotlib")
+    @needs("python3:matplotlib")
     def test_a_figure_is_an_image(self):
         code = "from matplotlib import pyplot\npyplot.plot([1, 2]); pyplot.show()"
         failed, text, images = self.opened(Agent(self))("python", code=code, timeout_seconds=600)
