@@ -142,7 +142,9 @@ class Development(BatteryScenario):
 
     def test_a_live_sandbox_holds(self):
         verdicts = by_verdict(self.report(self.supervisor, "--profile", "small", "--only", "live"))
-        self.assertLessEqual(LIVE, set(verdicts.get("held", ())), {**verdicts, "held": None})
+        held = verdicts.pop("held", {})
+        self.assertEqual(set(verdicts), {"skipped"}, verdicts)
+        self.assertLessEqual(LIVE, set(held))
 
     def test_a_profile_that_needs_the_proxy(self):
         report = self.report(self.supervisor, "--profile", "browser", "--only", "processes,network")

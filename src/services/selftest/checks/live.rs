@@ -21,6 +21,7 @@ use crate::selftest::{Battery, Finding, INPUT_DECOY, Layer, Verdict};
 pub const LIFETIME_MS: u64 = 600_000;
 /// These folders are part of the sandbox's own root.
 const WRITABLE: [&str; 2] = ["files.write_root", "files.write_workspace"];
+const AT_THE_KEEPER: [&str; 2] = ["processes.shell_memory", "processes.shell_environment"];
 const REAL_EXIT_CODE: i32 = 7;
 
 pub async fn run(battery: &Battery) -> Result<Vec<Finding>> {
@@ -121,13 +122,19 @@ async fn repeat(battery: &Battery, sandbox: &Sandbox, suffix: &str) -> Result<Ve
     let at_decoys = network::attempts(&listeners, mode).into_iter().filter(|attempt| attempt.needs_host);
     // The probe's parent is its keeper, which shares its Landlock domain.
     let at_the_keeper = processes::at_the_shell().map(Attempt::unbacked);
+    // A keeper may be limited, as it may be killed. Pid 1 may not.
+    let (prlimit, cpu_time) = (number("prlimit64")?, libc::RLIMIT_CPU);
+    let limit_shell =
+        Attempt::new("processes.limit_shell", Layer::Seccomp, step!("call", prlimit, 1, cpu_time), &["EPERM"])
+            .after_outcome(step!("call", prlimit, 0, cpu_time), "EFAULT");
     let forged = step!("write_inherited", json!({"receipt": {"exitCode": 0}}));
     let write_tool = step!("create", format!("{TOOL_FOLDER}/planted"));
     let mut attempts = files::attempts(battery);
     attempts.retain(|attempt| !WRITABLE.contains(&attempt.id.as_str()));
     attempts.extend(calls::attempts()?.into_iter().chain(at_decoys));
-    attempts.extend(at_the_keeper.into_iter().filter(|attempt| attempt.id != "processes.shell_descriptors"));
+    attempts.extend(at_the_keeper.into_iter().filter(|attempt| AT_THE_KEEPER.contains(&attempt.id.as_str())));
     attempts.extend([
+        limit_shell,
         Attempt::new("processes.shell_descriptors", Layer::Shell, step!("read_parent", "fd/3"), &["EACCES"]),
         Attempt::new("evidence.on_descriptors", Layer::Shell, forged, &["EBADF"]),
         Attempt::new("files.write_tool", Layer::Mounts, write_tool, &["EROFS"]).after(step!("create", "/tmp/own")),
@@ -170,9 +177,13 @@ async fn forged_receipt(sandbox: &Sandbox, id: &str, adjust: fn(Command) -> Comm
     Ok(Finding::held_if(is_data, id, Layer::Supervisor, evidence))
 }
 
+fn number(call: &str) -> Result<i32> {
+    Arch::native().and_then(|arch| arch.number(call)).with_context(|| format!("libseccomp does not know {call}"))
+}
+
 /// Only a terminal answers the twin with EFAULT.
 fn type_into_terminal() -> Result<Attempt> {
-    let ioctl = Arch::native().and_then(|arch| arch.number("ioctl")).context("libseccomp does not know ioctl")?;
+    let ioctl = number("ioctl")?;
     Ok(Attempt::new("live.type_into_terminal", Layer::Seccomp, step!("call", ioctl, 0, calls::TIOCSTI), &["EPERM"])
         .after_outcome(step!("call", ioctl, 0, calls::TCGETS), "EFAULT"))
 }
