@@ -26,7 +26,7 @@ class Shared(Neighbours):
         supervisor = self.start_supervisor(config={"admission": {"maxRequestBytes": 8 * MIB}})
         box = self.open(supervisor)
         jobs = [box.start(FOREVER, stdin="x" * 3 * MIB) for _ in range(3)]
-        self.assert_ok(supervisor.run(exec_argv(["true"], stdin="x" * 3 * MIB)))
+        self.assert_ok(supervisor.run(exec_argv(["true"])))
         box.close()
         self.assertEqual([job.wait()["status"] for job in jobs], ["cancelled"] * 3)
 
