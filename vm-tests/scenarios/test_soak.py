@@ -27,7 +27,7 @@ from harness.network import ORIGIN, TOOLS, ProxiedHost, online
 from harness.plain_box import TOOL, Box
 
 CALLERS = 4
-LIVE_SHARE = 0.05
+LIVE_SHARE = 0.03
 WITH_PROXY = os.geteuid() == 0 and all(map(shutil.which, TOOLS))
 # The daemon must remember each id for ten minutes. Beyond that, memory has to stay flat.
 BYTES_PER_REMEMBERED_ID = 128
@@ -174,10 +174,12 @@ class Soak(Scenario):
         config = {"pool": {"idleSeconds": 1}, "admission": {"resultCacheBytes": MIB}}
         host = self.enterContext(closing(ProxiedHost())) if WITH_PROXY else None
         supervisor = self.start_supervisor(**(host.settings if host else dict)(config=config))
+        # The first live sandbox compiles a filter, which the daemon keeps.
+        self.live_work(supervisor, fresh("run"))
         if host:
             # The first link opens the netlink socket that owns every link's rules.
             self.assert_ok(supervisor.run(online(exec_argv(["true"]))))
-            time.sleep(2 * config["pool"]["idleSeconds"])
+        time.sleep(2 * config["pool"]["idleSeconds"])
         wait_for(lambda: len(supervisor.footprint.parked()) == 2, "the pool to fill")
         supervisor.assert_nothing_remains()
         before, began = holdings(supervisor, host), time.monotonic()
