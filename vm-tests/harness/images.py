@@ -13,7 +13,6 @@ from .api import Api, Response
 from .dispatch import ORG, Json, dispatch, fresh
 from .supervisor import Supervisor
 
-TOOL = "/.sandbox/tool"
 MODIFIED = 1_600_000_000
 Entry = tuple[tarfile.TarInfo, bytes]
 

@@ -8,8 +8,6 @@ from .scenario import Scenario
 # isort: split
 import sandbox_supervisor as sdk
 
-TOOL = "/.sandbox/tool"
-
 
 class InSandbox(Scenario):
     """`self.box` is opened on first use, and closed after the scenario."""

@@ -83,7 +83,7 @@ class LiveFleet(TwoHosts):
     def test_any_gateway_serves_a_sandbox_as_it_streams_and_after_a_restart(self):
         box = self.open(state=True)
         other = box.through(self.two)
-        lines = box.start(["cat"], id="cat", openStdin=True)
+        lines = box.stream(["cat"], id="cat", openStdin=True)
         typing = http.client.HTTPConnection("127.0.0.1", self.two.port)
         self.addCleanup(typing.close)
         typing.putrequest("POST", f"{box.path}/commands/cat/stdin")
@@ -108,16 +108,18 @@ class LiveFleet(TwoHosts):
         self.assert_refused(box.post("/commands/cat/stdin", b"x"), 409, "command_ended")
 
         size = ["sh", "-c", "read line; stty size"]
-        lines = box.start(size, id="size", terminal={"rows": 24, "columns": 80})
+        lines = box.stream(size, id="size", terminal={"rows": 24, "columns": 80})
         other.post("/commands/size/control", {"resize": {"rows": 30, "columns": 99}}).expect(200)
         other.post("/commands/size/stdin", b"\n").expect(200)
         self.assertIn(b"30 99", output(lines))
-        self.assertEqual(len(output(box.run(["head", "-c4M", "/dev/zero"], piped=True))), 4 * MIB)
-        box.start(["sleep", "3600"], piped=True).close()
+        self.assertEqual(
+            len(output(box.transcript(["head", "-c4M", "/dev/zero"], piped=True))), 4 * MIB
+        )
+        box.stream(["sleep", "3600"], piped=True).close()
         wait_for(lambda: not box.get().json["commands"], "a piped command to follow its reader")
 
-        other.shell("echo kept > /workspace/state/file")
-        box.start(["sleep", "3600"]).close()
+        other.must("sh", "-c", "echo kept > /workspace/state/file")
+        box.stream(["sleep", "3600"]).close()
         run = run_path(box.sent["runId"])
         self.assert_refused(self.two.request("DELETE", run), 409, "run_busy")
         self.assert_ok(result := other.close())
@@ -131,7 +133,7 @@ class LiveFleet(TwoHosts):
 
     def test_many_streams_keep_out_no_input_control_or_close(self):
         box = self.open()
-        streams = [box.start(["cat"], id=f"cat{n}", openStdin=True) for n in range(12)]
+        streams = [box.stream(["cat"], id=f"cat{n}", openStdin=True) for n in range(12)]
         box.post("/commands/cat0/stdin?close=true", b"heard").expect(200)
         self.assertEqual(output(streams.pop(0)), b"heard")
         box.post("/commands/cat1/control", {"signal": 15}).expect(200)
@@ -148,7 +150,7 @@ class LiveFleet(TwoHosts):
     def test_a_host_that_stops_or_crashes_leaves_a_true_record(self):
         for name, number in (("host-a", signal.SIGTERM), ("host-b", signal.SIGKILL)):
             box = self.open(run=self.run_on(name))
-            box.shell("true")
+            box.must("true")
             self.hosts[name].stop(number)
             self.hosts[name].start()
             refused = box.post("/commands", {"id": "late", "argv": ["true"]})
@@ -203,7 +205,7 @@ class LiveFleet(TwoHosts):
             for each, run in runs.items():
                 result = self.two.run(bash("true", run=run))
                 self.assert_ok(result, operationManifestHash=hashes[each])
-        self.assertEqual(box.shell("echo still"), b"still\n")
+        self.assertEqual(box.must("echo", "still"), "still\n")
         self.assert_ok(box.close())
 
 
@@ -226,7 +228,9 @@ class RootsInAFleet(TwoHosts):
 
         for run in (self.run_on("host-a"), *(fresh("run") for _ in range(4))):
             box = self.open(image="library/one:1", run=run)
-            self.assertEqual(output(box.run(["/.sandbox/tool", "read", "/data"])), b"content")
+            self.assertEqual(
+                output(box.transcript(["/.sandbox/tool", "read", "/data"])), b"content"
+            )
             self.assertEqual(self.host_of(box.sent), "host-b")
             box.close()
         self.assert_ok(self.one.run(bash("true", run=(fixed := self.run_on("host-a")))))
@@ -268,7 +272,7 @@ class RootsInAFleet(TwoHosts):
     def test_a_new_run_goes_to_its_snapshot_or_to_the_state_that_it_takes(self):
         host, other = "host-a", "host-b"
         source = self.open(run=self.run_on(host), state=True)
-        source.shell("echo root > /home/user/file; echo state > /workspace/state/file")
+        source.must("sh", "-c", "echo root > /home/user/file; echo state > /workspace/state/file")
         snapshot = source.post("/snapshots").expect(200, 201).json
         source.close()
         self.assertEqual(self.two.get(SNAPSHOTS).json["snapshots"], [snapshot])
@@ -282,7 +286,9 @@ class RootsInAFleet(TwoHosts):
             ({"run": copied, "state": True}, "/workspace/state/file", b"state\n"),
         ]:
             box = self.open(**fields).through(self.two)
-            self.assertEqual((box.shell(f"cat {path}"), self.host_of(box.sent)), (content, host))
+            self.assertEqual(
+                (box.must("cat", path).encode(), self.host_of(box.sent)), (content, host)
+            )
             box.close()
 
         self.assert_ok(self.one.run(bash("true", run=(fixed := self.run_on(other)))))

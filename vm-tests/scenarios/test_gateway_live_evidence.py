@@ -49,7 +49,7 @@ class LyingAboutASandbox(Scenario):
     def test_the_ledger_gets_every_receipt_read_or_not_and_no_argument(self):
         box, made = self.open()
         unread(made, 2)
-        self.assertEqual(output(box.run(["echo", "a-secret-word"])), b"42\n")
+        self.assertEqual(output(box.transcript(["echo", "a-secret-word"])), b"42\n")
         unread(made, 1)
         self.assertEqual(box.close(), made.result)
         self.assertEqual(box.close(), made.result)
@@ -61,8 +61,8 @@ class LyingAboutASandbox(Scenario):
 
     def test_a_receipt_that_is_cut_from_the_ledger_shows_though_the_rest_is_hashed_anew(self):
         box, _ = self.open()
-        box.run(["true"])
-        box.run(["true"])
+        box.transcript(["true"])
+        box.transcript(["true"])
         box.close()
         events = self.gateway.events(box.sent)
         self.gateway.stop(signal.SIGTERM)
@@ -112,9 +112,9 @@ class LyingAboutASandbox(Scenario):
         ]:
             with self.subTest(name):
                 box, made = self.open()
-                box.run(["true"])
+                box.transcript(["true"])
                 made.lines, made.listed = lie, lambda _: []
-                last = box.run(["true"])[-1]
+                last = box.transcript(["true"])[-1]
                 self.assertEqual(list(last), ["error"])
                 self.assertEqual(last["error"]["code"], "bad_evidence")
                 self.assertEqual(self.gateway.trail(box.sent).count("receipt"), 1)
@@ -131,7 +131,7 @@ class LyingAboutASandbox(Scenario):
             with self.subTest(name):
                 box, made = self.open()
                 made.listed, made.bound = lambda _: [], bound
-                box.run(["true"])
+                box.transcript(["true"])
                 unread(made, 3)
                 made.listed = listed
                 self.assert_refused(box.post("/close"), 502, "bad_evidence")
@@ -155,7 +155,7 @@ class LyingAboutASandbox(Scenario):
         box, made = self.open()
         home, away = self.site.ledger.parent, self.site.home / "away"
         made.lines = lambda lines: home.rename(away) and lines
-        last = box.run(["true"])[-1]
+        last = box.transcript(["true"])[-1]
         away.rename(home)
         self.assertEqual(last["error"]["code"], "ledger_unavailable")
         self.assertEqual(list(box.lines("/receipts?after=0")), made.receipts)
@@ -234,7 +234,7 @@ class LyingAboutASandbox(Scenario):
         change(json.dumps(after))
         self.gateway.stop(signal.SIGKILL)
         self.gateway.start()
-        self.assertEqual(output(box.run(["true"])), b"42\n")
+        self.assertEqual(output(box.transcript(["true"])), b"42\n")
         self.assert_ok(box.close())
         self.worker.manifest = after | {"operations": {}}
         self.assert_refused(self.gateway.post(sent := bash("true")), 502, "bad_evidence")

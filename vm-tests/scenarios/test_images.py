@@ -20,9 +20,9 @@ from harness import (
     run_path,
     wait_for,
 )
+from harness.box import TOOL
 from harness.images import (
     MODIFIED,
-    TOOL,
     digest,
     entry,
     file,

@@ -17,7 +17,7 @@ from harness import (
     run_path,
     wait_for,
 )
-from harness.plain_box import SANDBOXES, TOOL, Box, open_sandbox, with_output
+from harness.box import SANDBOXES, TOOL, open_sandbox, opened, with_output
 
 UNSIGNED = ("stdout", "stderr", "message", "payload", "artifacts", "egress", "signature")
 FOREVER = ["sleep", "3600"]
@@ -34,7 +34,7 @@ def link(record):
 
 class Live(Scenario):
     def open(self, api=None, **fields):
-        box = Box(api or self.supervisor, **fields)
+        box = opened(api or self.supervisor, **fields)
         if not api:
             self.addCleanup(box.close)
         return box
@@ -67,7 +67,7 @@ class Commands(Live):
         self.ending(receipts[0], **{key: digest(data) for key, data in hashes.items()})
         self.assertEqual(box.receipts(after=3), receipts[3:])
         self.assertEqual(box.status(), {"opening": box.opening, "result": result, "commands": []})
-        error = self.assert_refused(box.post(["true"]), 410, "sandbox_ended")
+        error = self.assert_refused(box.try_run(["true"]), 410, "sandbox_ended")
         self.assertIn("closed", error["message"])
 
     def test_a_deadline_and_a_cancel_kill_one_command_whole(self):
@@ -105,14 +105,14 @@ class Requests(Live):
     def test_an_id_runs_once_and_its_output_can_be_had_again(self):
         box = self.open()
         script = "echo >>/tmp/count; seq 100000"
-        first = box.post(["bash", "-c", script], id="once").expect(200).body
-        again = box.post(["bash", "-c", script], id="once").expect(200).body
+        first = box.try_run(["bash", "-c", script], id="once").expect(200).body
+        again = box.try_run(["bash", "-c", script], id="once").expect(200).body
         lines = [json.loads(line) for line in first.splitlines()]
         self.assertEqual([json.loads(line) for line in again.splitlines()], lines)
         rest = self.supervisor.get(f"{box.path}/commands/once?from=2").expect(200).body
         self.assertEqual([json.loads(line) for line in rest.splitlines()], lines[2:])
         self.assertEqual(box.run(["cat", "/tmp/count"])["stdout"], b"\n")
-        self.assert_refused(box.post(["true"], id="once"), 409, "duplicate_id", "id")
+        self.assert_refused(box.try_run(["true"], id="once"), 409, "duplicate_id", "id")
         self.assert_refused(self.supervisor.get(f"{box.path}/commands/never"), 404, "not_found")
 
     def test_a_command_goes_on_without_its_caller(self):
@@ -150,8 +150,8 @@ class Requests(Live):
         box = self.open()
         self.ending(box.run(["no-such"]), status="denied", reason="executable_not_found")
         self.ending(box.run(["true"], cwd="/no/such"), reason="handler_failed", exitCode=None)
-        self.assert_refused(box.post(["true"], env={"A": "1"}), 400, "invalid_request", "env")
-        self.assert_refused(box.post(["true"], cwd="relative"), 400, "invalid_request", "cwd")
+        self.assert_refused(box.try_run(["true"], env={"A": "1"}), 400, "invalid_request", "env")
+        self.assert_refused(box.try_run(["true"], cwd="relative"), 400, "invalid_request", "cwd")
         self.assert_refused(self.supervisor.post(open_sandbox()), 400, "invalid_request", "op")
         denied = self.supervisor.request("POST", SANDBOXES, open_sandbox(profile="none")).json
         self.assertEqual((denied["opening"], denied["result"]["reason"]), (None, "unknown_profile"))
@@ -172,7 +172,7 @@ class Requests(Live):
     def test_commands_beyond_the_bound_are_told_to_wait(self):
         box = self.open()
         jobs = [box.start(FOREVER) for _ in range(128)]
-        self.assert_refused(box.post(["true"]), 503, "at_capacity")
+        self.assert_refused(box.try_run(["true"]), 503, "at_capacity")
         jobs[0].control(signal=15)
         self.ending(jobs[0].wait(), signal=15)
         self.ending(box.run(["true"]), exitCode=0)
@@ -218,7 +218,7 @@ class Limits(Live):
 @host_only
 class Lifetime(Live):
     def ended(self, box):
-        wait_for(lambda: self.supervisor.state(box.dispatch) == "finished", "its end")
+        wait_for(lambda: self.supervisor.state(box.sent) == "finished", "its end")
         return box.status()["result"]
 
     def test_an_abandoned_sandbox_ends_by_itself(self):
@@ -227,7 +227,7 @@ class Lifetime(Live):
                 box = self.open(**fields)
                 self.assert_ok(result := self.ended(box))
                 self.assertEqual(result["extensions"]["live"]["endedBy"], cause)
-                error = self.assert_refused(box.post(["true"]), 410, "sandbox_ended")
+                error = self.assert_refused(box.try_run(["true"]), 410, "sandbox_ended")
                 self.assertIn(cause, error["message"])
 
     def test_one_shot_operations_wait_for_its_state(self):
@@ -267,7 +267,7 @@ class Lifetime(Live):
         stopped = in_background(supervisor.stop)
         result = wait_for(lambda: idle.status()["result"], "the idle one's end")
         self.assert_result(result, reason="supervisor_stopped")
-        self.assert_refused(busy.post(["true"]), 503, "host_not_ready")
+        self.assert_refused(busy.try_run(["true"]), 503, "host_not_ready")
         job.write(b"done", "close=true")
         self.ending(job.wait(), status="ok", stdout=b"done")
         self.assertEqual(stopped.result(), 0)

@@ -8,7 +8,8 @@ import sys
 import tarfile
 
 from harness import command, host_only, needs
-from harness.live import TOOL, InSandbox
+from harness.box import TOOL
+from harness.live import InSandbox
 
 # Prints a tree. Times that no tar gave are left out, and so is the root.
 DESCRIBE = """

@@ -3,15 +3,15 @@
 import json
 
 from harness import MIB, Scenario, exec_argv, fresh, guest_only, host_only, run_path, wait_for
+from harness.box import SANDBOXES, open_sandbox, opened
 from harness.images import digest, file, import_body, in_root, layer, send_image
-from harness.plain_box import SANDBOXES, Box, open_sandbox
 
 FOREVER = ["sleep", "3600"]
 
 
 class Neighbours(Scenario):
     def open(self, api=None, **fields):
-        box = Box(api or self.supervisor, **fields)
+        box = opened(api or self.supervisor, **fields)
         if not api:
             self.addCleanup(box.close)
         return box

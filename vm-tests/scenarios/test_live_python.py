@@ -3,7 +3,8 @@
 import json
 
 from harness import MIB, host_only, needs
-from harness.live import TOOL, InSandbox
+from harness.box import TOOL
+from harness.live import InSandbox
 
 ENDLESS = [
     "print('ready')\nwhile True: pass",

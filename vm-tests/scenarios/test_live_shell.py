@@ -1,7 +1,8 @@
 """The bash that lasts in a live sandbox."""
 
 from harness import host_only, needs
-from harness.live import TOOL, InSandbox
+from harness.box import TOOL
+from harness.live import InSandbox
 
 SET_UP = """
 cd /tmp; export A=1; B='x

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 
 from harness import Scenario, bash, command, exec_argv, fresh, host_only, images, machine, needs
-from harness.plain_box import open_sandbox
+from harness.box import open_sandbox
 
 VALIDATE = """
 import json, sys

@@ -53,6 +53,6 @@ class ReleasedLedger(Scenario):
 
         box = Box(gateway, open_sandbox(profile="default", timeoutMs=30_000, run="run_1"))
         SignedSandbox(worker, box.sent)
-        box.open().run(["true"])
+        box.open().transcript(["true"])
         box.close()
         self.assertIn("6 signatures", site.must(*verify))

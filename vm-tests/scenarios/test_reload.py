@@ -5,7 +5,7 @@ import json
 import signal
 
 from harness import Scenario, exec_argv, host_only, wait_for
-from harness.plain_box import Box
+from harness.box import opened
 
 
 class Reload(Scenario):
@@ -35,7 +35,7 @@ class Reload(Scenario):
 
     def test_what_is_running_keeps_its_policy(self):
         self.start()
-        box = Box(self.daemon)
+        box = opened(self.daemon)
         self.assert_result(self.added(), reason="unknown_profile")
         del self.manifest["profiles"]["agent"]
         self.add_profile()

@@ -4,7 +4,8 @@ import errno
 import signal
 
 from harness import NO_POOL, ORG, Scenario, fresh, host_only, needs_root, python, run_path, wait_for
-from harness.images import TOOL, in_root, layer, layers_on_disk, put_image
+from harness.box import TOOL
+from harness.images import in_root, layer, layers_on_disk, put_image
 from harness.trees import DESCRIBE, MAKE
 
 STATE = "/workspace/state/tree"

@@ -9,16 +9,13 @@ from pathlib import Path
 from harness import (
     NO_POOL,
     Scenario,
-    dispatch,
-    fresh,
     host_only,
     needs,
     needs_root,
-    run_path,
     wait_for,
 )
+from harness.box import TOOL, opened
 from harness.images import (
-    TOOL,
     file,
     in_root,
     layer,
@@ -30,36 +27,8 @@ from harness.images import (
 from harness.trees import DESCRIBE, MAKE
 
 
-class Box:
-    def __init__(self, api, **fields):
-        request = dispatch("open_sandbox", **{"allowAll": True, **fields})
-        status = api.request("POST", "/v1/sandbox/sandboxes", request).expect(200).json
-        assert status["opening"], status["result"]
-        self.api, self.opening = api, status["opening"]
-        self.path = f"{run_path(request['runId'], request['orgId'])}/sandboxes/{request['id']}"
-
-    def attempt(self, *argv, **fields):
-        """Its exit code, and all that it printed."""
-        request = {"id": fresh("command"), "argv": argv, **fields}
-        answer = self.api.request("POST", f"{self.path}/commands", request).expect(200)
-        *lines, last = map(json.loads, answer.body.splitlines())
-        return last["receipt"]["exitCode"], "".join(line.get("data", "") for line in lines)
-
-    def run(self, *argv, **fields):
-        code, printed = self.attempt(*argv, **fields)
-        assert code == 0, (argv, code, printed)
-        return printed
-
-    def names(self, folder):
-        return [json.loads(line)["name"] for line in self.run(TOOL, "list", folder).splitlines()]
-
-    def snapshot(self):
-        return self.api.request("POST", f"{self.path}/snapshots").expect(200).json
-
-    def close(self):
-        result = self.api.request("POST", f"{self.path}/close").expect(200).json
-        assert result["status"] == "ok", result
-        return result
+def names(box, folder):
+    return [json.loads(line)["name"] for line in box.must(TOOL, "list", folder).splitlines()]
 
 
 def remove(api, snapshot):
@@ -68,25 +37,25 @@ def remove(api, snapshot):
 
 class EveryMode(Scenario):
     def check_a_snapshot_is_the_tree(self, api):
-        box = Box(api)
-        described = box.run("python3", "-c", MAKE + DESCRIBE)
+        box = opened(api)
+        described = box.must("python3", "-c", MAKE + DESCRIBE)
         snapshot, again = box.snapshot(), box.snapshot()
         self.assertEqual(snapshot["digest"], again["digest"])
         self.assertEqual(len(layers_on_disk(api)), 1, "an unchanged root adds no layer")
-        self.assertEqual(box.run("python3", "-c", DESCRIBE), described)
+        self.assertEqual(box.must("python3", "-c", DESCRIBE), described)
         self.assert_cleaned_up(box.close())
 
         mounts = [{"snapshot": again["id"], "path": "/home/user", "at": "/data"}]
-        fork = Box(api, snapshot=snapshot["id"], mounts=mounts)
+        fork = opened(api, snapshot=snapshot["id"], mounts=mounts)
         shown = fork.opening["extensions"]
         self.assert_result(shown["root"]["snapshot"], id=snapshot["id"], digest=again["digest"])
         self.assertEqual(shown["mounts"], [{**mounts[0], "digest": again["digest"]}])
         remove(api, snapshot)
         remove(api, again)
-        self.assertEqual(fork.run("python3", "-c", DESCRIBE), described)
-        fork.run(TOOL, "write", "file", stdin="changed")
-        self.assertEqual(fork.run("python3", "-c", DESCRIBE, cwd="/data"), described)
-        self.assertEqual(fork.attempt(TOOL, "write", "/data/file")[0], errno.EROFS)
+        self.assertEqual(fork.must("python3", "-c", DESCRIBE), described)
+        fork.must(TOOL, "write", "file", stdin="changed")
+        self.assertEqual(fork.must("python3", "-c", DESCRIBE, cwd="/data"), described)
+        self.assertEqual(fork.run([TOOL, "write", "/data/file"])["exitCode"], errno.EROFS)
         self.assert_cleaned_up(fork.close())
         self.assertEqual(layers_on_disk(api), [])
         api.assert_nothing_remains()
@@ -101,12 +70,12 @@ class EveryMode(Scenario):
 
     def test_deletions_from_an_image_hold(self):
         api = self.start_supervisor(config=NO_POOL)
-        box = Box(api, image=put_image(api, layer(file("app/gone"), file("app/anew/old"))))
-        box.run(TOOL, "remove", "/app/gone")
-        box.run(TOOL, "remove", "/app/anew")
-        box.run(TOOL, "write", "/app/anew/new")
-        fork = Box(api, snapshot=box.snapshot()["id"])
-        self.assertEqual((fork.names("/app"), fork.names("/app/anew")), (["anew"], ["new"]))
+        box = opened(api, image=put_image(api, layer(file("app/gone"), file("app/anew/old"))))
+        box.must(TOOL, "remove", "/app/gone")
+        box.must(TOOL, "remove", "/app/anew")
+        box.must(TOOL, "write", "/app/anew/new")
+        fork = opened(api, snapshot=box.snapshot()["id"])
+        self.assertEqual((names(fork, "/app"), names(fork, "/app/anew")), (["anew"], ["new"]))
         for each in (box, fork):
             self.assert_cleaned_up(each.close())
         api.assert_nothing_remains()
@@ -115,30 +84,32 @@ class EveryMode(Scenario):
 @host_only
 class Snapshots(Scenario):
     def test_the_root_is_one_writable_mount_around_the_runtime(self):
-        box = Box(self.supervisor)
+        box = opened(self.supervisor)
         script = """import os, pwd
 print(pwd.getpwuid(os.getuid()).pw_name, os.environ["USER"], os.environ["HOME"], os.getcwd())
 os.mkdir("/made"), os.rename("/made", "/tmp/made"), os.rename("/tmp/made", "/var/tmp/made")
 open("/workspace/tmp/same", "w").close(), os.rename("/tmp/same", "same")"""
-        self.assertEqual(box.run("python3", "-c", script), "user user /home/user /home/user\n")
+        self.assertEqual(box.must("python3", "-c", script), "user user /home/user /home/user\n")
         self.assertIn(
             f"[Errno {errno.EPERM}]",
-            box.attempt("python3", "-c", "import os; os.chown('same', 0, 0)")[1],
+            box.run(["python3", "-c", "import os; os.chown('same', 0, 0)"])["stderr"].decode(),
         )
         for path in ("/usr/new", "/etc/passwd", TOOL):
-            self.assertIn(box.attempt(TOOL, "write", path)[0], (errno.EROFS, errno.EACCES), path)
-        box.close()
+            self.assertIn(
+                box.run([TOOL, "write", path])["exitCode"], (errno.EROFS, errno.EACCES), path
+            )
+        self.assert_ok(box.close())
 
     def test_a_list_leaves_only_the_home_and_tmp_writable_and_nothing_there_runs(self):
         narrow = {"allowAll": False, "allow": ["/usr/bin/cp"], "profile": "default"}
-        box = Box(self.supervisor, **narrow)
-        box.run("/usr/bin/cp", "/usr/bin/cp", "/var/tmp/cp")
-        box.run("/usr/bin/cp", "/var/tmp/cp", "cp")
-        self.assertEqual(box.attempt(TOOL, "env", "--", "./cp", "--version")[0], 126)
-        self.assertEqual(box.attempt(TOOL, "write", "/elsewhere")[0], errno.EACCES)
-        fork = Box(self.supervisor, snapshot=box.snapshot()["id"], **narrow)
-        self.assertEqual(fork.attempt(TOOL, "env", "--", "./cp", "--version")[0], 126)
-        box.close()
+        box = opened(self.supervisor, **narrow)
+        box.must("/usr/bin/cp", "/usr/bin/cp", "/var/tmp/cp")
+        box.must("/usr/bin/cp", "/var/tmp/cp", "cp")
+        self.assertEqual(box.run([TOOL, "env", "--", "./cp", "--version"])["exitCode"], 126)
+        self.assertEqual(box.run([TOOL, "write", "/elsewhere"])["exitCode"], errno.EACCES)
+        fork = opened(self.supervisor, snapshot=box.snapshot()["id"], **narrow)
+        self.assertEqual(fork.run([TOOL, "env", "--", "./cp", "--version"])["exitCode"], 126)
+        self.assert_ok(box.close())
         fork.close()
 
     @needs("busybox")
@@ -156,44 +127,44 @@ open("/workspace/tmp/same", "w").close(), os.rename("/tmp/same", "same")"""
         steps |= {4: ("mkdir", "/app/brief/inner"), 5: ("remove", "/app/brief")}
         steps |= {6: ("write", "/own/gone"), 7: ("remove", "/own/gone")}
         for depth in range(19):
-            box = Box(api, **{"snapshot": snapshot["id"]} if snapshot else {"image": image})
-            box.run(TOOL, "write", f"/depths/{depth:02}")
-            box.run(TOOL, *steps.get(depth, ("write", "/last")), stdin=str(depth))
+            box = opened(api, **{"snapshot": snapshot["id"]} if snapshot else {"image": image})
+            box.must(TOOL, "write", f"/depths/{depth:02}")
+            box.must(TOOL, *steps.get(depth, ("write", "/last")), stdin=str(depth))
             snapshot, before = box.snapshot(), snapshot
-            box.close()
+            self.assert_ok(box.close())
             if before:
                 remove(api, before)
         self.assertEqual(len(layers_on_disk(api)), 4, "the image, a merged layer, and two more")
         api.request("DELETE", f"{org_path()}/images/{image}").expect(200)
-        box = Box(api, snapshot=snapshot["id"])
-        self.assertEqual(box.names("/depths"), [f"{depth:02}" for depth in range(19)])
-        self.assertEqual((box.names("/app"), box.names("/app/anew")), (["anew", "kept"], ["new"]))
-        self.assertEqual(box.run(TOOL, "read", "/last"), "18")
-        self.assertEqual(box.run("/busybox", "ls", "/own"), "")
-        box.close()
+        box = opened(api, snapshot=snapshot["id"])
+        self.assertEqual(names(box, "/depths"), [f"{depth:02}" for depth in range(19)])
+        self.assertEqual((names(box, "/app"), names(box, "/app/anew")), (["anew", "kept"], ["new"]))
+        self.assertEqual(box.must(TOOL, "read", "/last"), "18")
+        self.assertEqual(box.must("/busybox", "ls", "/own"), "")
+        self.assert_ok(box.close())
 
     def test_it_is_of_one_moment(self):
-        box = Box(self.supervisor)
+        box = opened(self.supervisor)
         script = """import itertools, os
 for count in itertools.count():
     for name in ("a", "z"):
         os.symlink(str(count), "next"), os.rename("next", name)
     if count == 0 and os.fork():
         break"""
-        box.run("python3", "-c", script)
+        box.must("python3", "-c", script)
         read = "import os; print(int(os.readlink('a')) - int(os.readlink('z')))"
         for _ in range(3):
             request = in_root(
                 "python3", "-c", read, snapshot=box.snapshot()["id"], cwd="/home/user"
             )
             self.assertIn(self.run_ok(request)["stdout"], ("0\n", "1\n"))
-        box.close()
+        self.assert_ok(box.close())
 
     def test_it_belongs_to_its_org_and_keeps_its_images_rules(self):
         api = self.supervisor
-        box = Box(api, image=put_image(api, layer(file("app/file"))))
+        box = opened(api, image=put_image(api, layer(file("app/file"))))
         snapshot = box.snapshot()
-        box.close()
+        self.assert_ok(box.close())
         self.assertEqual(listed(api, "snapshots", "other"), [])
         removal = api.request("DELETE", f"{org_path('other')}/snapshots/{snapshot['id']}")
         self.assert_refused(removal, 404, "not_found")
@@ -209,13 +180,15 @@ for count in itertools.count():
 
     def test_a_kill_at_each_step_loses_nothing_that_was_acknowledged(self):
         api = self.start_supervisor(config=NO_POOL)
-        box = Box(api)
-        box.run(TOOL, "write", "/file", stdin="kept")
+        box = opened(api)
+        box.must(TOOL, "write", "/file", stdin="kept")
         kept, before = box.snapshot(), layers_on_disk(api)
         api.stop(signal.SIGKILL)
         for step in ("Draft", "Layer", "Publish", "Forget", "RemoveLayers"):
-            box = Box(api.start({"SANDBOX_SUPERVISOR_FAULT": f"{step}:kill"}), snapshot=kept["id"])
-            box.run(TOOL, "write", "/file", stdin="lost")
+            box = opened(
+                api.start({"SANDBOX_SUPERVISOR_FAULT": f"{step}:kill"}), snapshot=kept["id"]
+            )
+            box.must(TOOL, "write", "/file", stdin="lost")
             with self.assertRaises(OSError, msg=step):
                 remove(api, box.snapshot())
             self.assertEqual(api.daemon.wait(), -signal.SIGKILL)

@@ -23,8 +23,8 @@ from harness import (
     slow,
     wait_for,
 )
+from harness.box import TOOL, opened
 from harness.network import ORIGIN, TOOLS, ProxiedHost, online
-from harness.plain_box import TOOL, Box
 
 CALLERS = 4
 LIVE_SHARE = 0.03
@@ -127,7 +127,7 @@ def holdings(supervisor, host):
 class Soak(Scenario):
     def live_work(self, supervisor, run):
         """Commands of each ending. It leaves a process in the background, and one running."""
-        box, token = Box(supervisor, run=run, profile="small"), fresh("t").encode()
+        box, token = opened(supervisor, run=run, profile="small"), fresh("t").encode()
         left = box.bash(f"sleep 600 & printf {token.decode()}")
         self.assertEqual((left["status"], left["stdout"]), ("ok", token))
         self.assertEqual(box.run(["sleep", "600"], timeoutMs=10)["status"], "timeout")
