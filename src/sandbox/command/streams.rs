@@ -86,8 +86,10 @@ impl<'a> Streams<'a> {
     pub fn sources(&self) -> [(Ready, Option<BorrowedFd<'_>>, PollFlags); 3] {
         let has_room = !self.output.is_held_up();
         let output = |index: usize| self.pipes[index].as_ref().filter(|_| has_room).map(AsFd::as_fd);
+        // A terminal that was hung up is always ready, and only reading it shows that.
+        let input = self.stdin.pipe().filter(|_| has_room || self.terminal.is_none());
         [
-            (Ready::Stdin, self.stdin.pipe(), PollFlags::POLLOUT),
+            (Ready::Stdin, input, PollFlags::POLLOUT),
             (Ready::Output(0), output(0), PollFlags::POLLIN),
             (Ready::Output(1), output(1), PollFlags::POLLIN),
         ]
