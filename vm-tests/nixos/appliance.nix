@@ -6,6 +6,7 @@
     browser.enable = true;
     worker.enable = true;
     gateway.enable = true;
+    images.answer.source = pkgs.writeTextDir "answer" "42\n";
     profiles = builtins.mapAttrs (_: _: { }) (import ../../nixos/module/shipped.nix pkgs);
   };
 

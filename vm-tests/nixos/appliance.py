@@ -13,6 +13,7 @@ PRINTS_42 = {
     "node": ["node", "-e", "console.log(42)"],
     "java": ["sh", "-c", f"{JAVA} && java A.java"],
     "build": ["sh", "-c", f"git init -q && {COMPILE}"],
+    "agent": ["sh", "-c", f"{COMPILE} >/dev/null && node -p 42"],
     "judge": ["sh", "-c", "gcc --version >/dev/null && echo 42"],
 }
 
@@ -35,6 +36,17 @@ for profile, argv in PRINTS_42.items():
 with subtest("a sandbox sees its closure and no more of the store"):
     visible = machine.succeed(f"{RUN} -- ls /nix/store")
     assert "-python3-" in visible and "-nixos-system-" not in visible, visible
+
+with subtest("a declared image is stored"):
+    machine.wait_for_unit("sandbox-image-answer.service")
+    assert machine.succeed(f"{RUN} --image answer -- /.sandbox/tool read /answer") == "42\n"
+
+with subtest("a live sandbox keeps its files, also over a reload"):
+    box = machine.succeed("sandbox-supervisor open").strip()
+    machine.succeed(f"sandbox-supervisor exec --no-stdin {box} -- sh -c 'echo 42 >kept'")
+    machine.succeed("systemctl reload sandbox-supervisor")
+    assert machine.succeed(f"sandbox-supervisor exec --no-stdin {box} -- cat kept") == "42\n"
+    machine.succeed(f"sandbox-supervisor close {box}")
 
 with subtest("the gateway opens once the gates have run and the build is approved"):
     machine.wait_for_unit("sandbox-gateway.service")
