@@ -44,7 +44,7 @@ class Acceptance(NetworkScenario):
         gateway = site.start_gateway(worker.url)
         smoke = site.must("smoke", "--worker", worker.url, "--json")
         site.cut_over(smoke=["record", "smoke", site.file(smoke)])
-        done, record = site.accept(gateway, machine.units())
+        done, record = site.accept(gateway, *machine.units().glob("sandbox-*.service"))
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertEqual({found["verdict"] for found in record["findings"]}, {"passed"})
         self.assert_result(record, passed=True, development=False)
