@@ -82,7 +82,7 @@ def ordinary_work(supervisor, run):
 def hostile_work(run):
     """Bombs, for the guest alone."""
     small = {"run": run, "profile": "small"}
-    forks = exec_argv(["perl", "-e", "1 while defined fork; exit 1"], timeoutMs=3000, **small)
+    forks = exec_argv(["perl", "-e", "1 while defined fork; exit 1"], **small)
     memory = exec_argv(["tail", "/dev/zero"], limits={"memoryMaxBytes": 16 * MIB}, **small)
     disk = exec_argv(["dd", "if=/dev/zero", "of=/tmp/f", "bs=64k"], **small)
     inodes = bash("while : >/tmp/$((i++)); do :; done; exit 1", **small)
