@@ -12,6 +12,7 @@ from . import machine
 from .api import Api, in_background, run_path
 from .dispatch import ORG, Json, artifact_read, exec_argv, fresh
 from .scenario import Scenario
+from .servers import Haproxy, certificate
 from .service import Child, Unit, cli, command, free_port
 from .settings import build_manifest, merged, to_toml
 from .signing_worker import ASSETS, UNSIGNED, SigningWorker, canonical, digest
@@ -206,3 +207,14 @@ def open_site(
     site = Site(scenario, supervisor.manifest, gateway)
     worker = site.start_worker(supervisor, "--name", "host-a")
     return site, worker, site.start_gateway(worker.url, "--development")
+
+
+def open_balanced_site(
+    scenario: Scenario, supervisor: Supervisor, gateway: Json | None = None
+) -> tuple[Site, Server]:
+    """A site and a development gateway that reaches its worker through HAProxy, with TLS."""
+    site, (cert, key) = Site(scenario, supervisor.manifest, gateway), certificate(scenario.folder())
+    worker = site.start_worker(supervisor, "--name", "host-a", "--tls-cert", cert, "--tls-key", key)
+    haproxy = Haproxy(scenario, cert)
+    haproxy.serve({"host-a": worker.port})
+    return site, site.start_gateway(haproxy.url, "--development")

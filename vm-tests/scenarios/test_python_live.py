@@ -15,8 +15,7 @@ from unittest import mock
 
 from harness import MIB, ORG, Scenario, command, host_only, machine, needs, wait_for
 from harness.clients import CLIENT_ENV, first_snippet
-from harness.servers import Haproxy, certificate
-from harness.site import Site
+from harness.site import open_balanced_site
 
 # isort: split
 import sandbox_supervisor as sdk
@@ -340,15 +339,11 @@ class OnTheSocket(OnEveryRoute, WithBox):
 class ThroughAGateway(OnEveryRoute, WithBox):
     @cached_property
     def options(self):
-        site, (cert, key) = Site(self, self.supervisor.manifest), certificate(self.folder())
-        flags = "--name", "host-a", "--tls-cert", cert, "--tls-key", key
-        haproxy = Haproxy(self, cert)
-        haproxy.serve({"host-a": site.start_worker(self.supervisor, *flags).port})
-        url, pins = site.start_gateway(haproxy.url, "--development").url, self.folder() / "pins"
+        site, gateway = open_balanced_site(self, self.supervisor)
         return {
-            "url": url,
+            "url": gateway.url,
             "token": site.token,
             "org": ORG,
             "development": True,
-            "pin_file": str(pins),
+            "pin_file": str(self.folder() / "pins"),
         }

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from harness import Scenario, command, host_only, machine, needs
-from harness.site import open_site
+from harness.site import open_balanced_site
 
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", machine.REPO / "target"))
 EXAMPLE = str((TARGET / "debug/examples/rust_agent").absolute())
@@ -26,8 +26,9 @@ class RustClient(Scenario):
         env = {"HUMANWORK_SANDBOX_SUPERVISOR_SOCK": str(self.supervisor.socket)}
         self.assertRegex(command(EXAMPLE, env=env).stdout, SAID)
 
+    @needs("haproxy", "openssl")
     def test_through_a_gateway(self):
         orgs = {"orgs": {"local": {"profiles": ["default", "agent"]}}}
-        site, _, gateway = open_site(self, self.supervisor, orgs)
+        site, gateway = open_balanced_site(self, self.supervisor, orgs)
         token, env = site.file(site.new_token("local")), {"XDG_STATE_HOME": str(self.folder())}
         self.assertRegex(command(EXAMPLE, gateway.url, token, env=env).stdout, SAID)

@@ -1,11 +1,11 @@
-"""The TypeScript client's live sandboxes, on the socket and through a gateway."""
+"""The TypeScript client's live sandboxes, on the socket and through a gateway behind HAProxy."""
 
 import json
 from functools import cached_property
 
 from harness import ORG, Scenario, command, host_only, needs
 from harness.clients import TYPESCRIPT, TYPESCRIPT_BUILD
-from harness.site import open_site
+from harness.site import open_balanced_site
 
 
 def make_tree(root):
@@ -55,10 +55,10 @@ class OnTheSocket(Cases, Scenario):
 
 
 @host_only
-@needs("node", TYPESCRIPT_BUILD)
+@needs("node", TYPESCRIPT_BUILD, "haproxy", "openssl")
 class ThroughAGateway(Cases, Scenario):
     @cached_property
     def place(self):
-        site, _, gateway = open_site(self, self.supervisor)
+        site, gateway = open_balanced_site(self, self.supervisor)
         keys = (site.control / "trusted-keys.pem").read_text()
         return {"url": gateway.url, "token": site.token, "trustedKeys": keys}
