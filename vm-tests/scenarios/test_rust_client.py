@@ -23,12 +23,12 @@ closed, with \d+ receipts in one verified chain
 @needs(EXAMPLE)
 class RustClient(Scenario):
     def test_on_the_socket(self):
-        env = {"HUMANWORK_SANDBOX_SUPERVISOR_SOCK": str(self.supervisor.socket)}
+        env = {"HUMANWORK_SANDBOX_SUPERVISOR_SOCK": str(self.start_supervisor().socket)}
         self.assertRegex(command(EXAMPLE, env=env).stdout, SAID)
 
     @needs("haproxy", "openssl")
     def test_through_a_gateway(self):
         orgs = {"orgs": {"local": {"profiles": ["default", "agent"]}}}
-        site, gateway = open_balanced_site(self, self.supervisor, orgs)
+        site, gateway = open_balanced_site(self, self.start_supervisor(), orgs)
         token, env = site.file(site.new_token("local")), {"XDG_STATE_HOME": str(self.folder())}
         self.assertRegex(command(EXAMPLE, gateway.url, token, env=env).stdout, SAID)

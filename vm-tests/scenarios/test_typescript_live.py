@@ -51,7 +51,7 @@ class Cases:
 class OnTheSocket(Cases, Scenario):
     @property
     def place(self):
-        return {"socket": str(self.supervisor.socket)}
+        return {"socket": str(self.start_supervisor().socket)}
 
 
 @host_only
@@ -59,6 +59,6 @@ class OnTheSocket(Cases, Scenario):
 class ThroughAGateway(Cases, Scenario):
     @cached_property
     def place(self):
-        site, gateway = open_balanced_site(self, self.supervisor)
+        site, gateway = open_balanced_site(self, self.start_supervisor())
         keys = (site.control / "trusted-keys.pem").read_text()
         return {"url": gateway.url, "token": site.token, "trustedKeys": keys}
