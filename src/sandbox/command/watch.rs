@@ -210,8 +210,8 @@ impl<'a> Running<'a> {
                     Event::Report | Event::MemoryHigh => {}
                 }
             }
-            self.streams.stdin.refill(handle);
             handle.take_size().into_iter().for_each(|size| self.streams.resize(size));
+            self.streams.stdin.refill(handle);
             if let Some(outlived) = &mut self.outlived {
                 if self.streams.are_closed() {
                     outlived.until = outlived.until.min(now + LAST_BREATH);

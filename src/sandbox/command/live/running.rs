@@ -161,8 +161,8 @@ impl Underway {
     pub fn obey(&mut self, sandbox: &Sandbox) -> anyhow::Result<()> {
         self.handle.silence();
         let Phase::Running { pid } = self.phase else { return Ok(()) };
-        self.streams.stdin.refill(&self.handle);
         self.handle.take_size().into_iter().for_each(|size| self.streams.resize(size));
+        self.streams.stdin.refill(&self.handle);
         for signal in self.handle.take_signals() {
             if !self.streams.signal_foreground(signal) {
                 sandbox.gate.signal(-pid.cast_signed(), signal)?;
