@@ -25,6 +25,17 @@ let
   # Wheels and Node's addons come ready built, for other distributions.
   libraries = [ pkgs.zlib ];
   pythonWith = names: pkgs.python3.withPackages (python: map (name: python.${name}) names);
+  build = {
+    packages =
+      tools
+      ++ compilers
+      ++ [
+        pkgs.gitMinimal
+        pkgs.nodejs
+        (pythonWith [ "pip" ])
+      ];
+    inherit libraries;
+  };
 in
 {
   default.packages = tools ++ [ pkgs.python3 ];
@@ -43,28 +54,8 @@ in
     inherit libraries;
   };
   java.packages = tools ++ [ pkgs.jdk_headless ];
-  build = {
-    packages =
-      tools
-      ++ compilers
-      ++ [
-        pkgs.gitMinimal
-        pkgs.nodejs
-        (pythonWith [ "pip" ])
-      ];
-    inherit libraries;
-  };
-  agent = {
-    packages =
-      tools
-      ++ compilers
-      ++ [
-        pkgs.gitMinimal
-        pkgs.nodejs
-        (pythonWith [ "pip" ])
-      ];
-    inherit libraries;
-  };
+  inherit build;
+  agent = build;
   # What `build` compiled names the compiler's own C and C++ libraries.
   judge.packages = tools ++ compilers ++ [ pkgs.python3 ];
   browser = {
